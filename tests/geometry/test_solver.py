@@ -123,3 +123,17 @@ def test_blocks_may_cover_different_parameters():
         ]
 
     torch.testing.assert_close(solve(problem, torch.zeros(1, 3)).parameters, goal)
+
+
+def test_foresight_saves_steps_and_keeps_the_accuracy():
+    points = torch.randn(50, 30, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def fit(**options):
+        def problem(mean):
+            return [Residuals(mean[:, None] - points, torch.ones_like(points)[..., None], kernel=Cauchy(3.0))]
+
+        return solve(problem, torch.ones(50, 1, dtype=torch.float64), **options)
+
+    minimum, plain, foreseen = fit(tolerance=1e-14), fit(tolerance=1e-6), fit(tolerance=1e-6, foresee=True)
+    assert foreseen.converged.all() and foreseen.steps.sum() < 0.95 * plain.steps.sum()
+    torch.testing.assert_close(foreseen.parameters, minimum.parameters, atol=1e-8, rtol=0)

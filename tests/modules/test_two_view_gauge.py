@@ -251,3 +251,71 @@ def test_compiles_as_one_graph():
 def test_bad_arguments_are_named(keywords):
     with pytest.raises(InputError, match=next(iter(keywords))):
         TwoViewGauge()(*scene()[0], **keywords)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"loss": "l1"}, {"threshold": 0}, {"iterations": -1}, {"tolerance": math.nan}, {"min_displacement": -1}]
+)
+def test_bad_settings_are_named(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        TwoViewGauge(**setting)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("learned", range(6))
+def test_each_input_alone_gets_its_gradient_and_none_is_changed(loss, learned):
+    inputs, _ = scene(2, 9, noise=0.1)
+    inputs = [x.permute(2, 0, 1).contiguous().permute(1, 2, 0) for x in inputs]  # the layout that needs no copy
+    inputs += [0.5 + torch.rand(2, 9).double(), covariances(inputs[0], 0.1), covariances(inputs[0], 0.1)]
+    inputs[2][0, 3] = torch.nan
+    before = [x.clone() for x in inputs]
+
+    def run(*given):
+        names = "vehicle_world", "vehicle_relay", "target_relay", "weights", "vehicle_covariance", "target_covariance"
+        gauge = TwoViewGauge(loss)(**dict(zip(names, given, strict=True)))
+        return vector(gauge).sum() + gauge.covariance.sum() + gauge.inliers.sum()
+
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    expected = run(*leaves)
+    torch.testing.assert_close(run(*inputs), expected)
+    inputs[learned].requires_grad_()
+    found = torch.autograd.grad(run(*inputs), inputs[learned])
+    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves[learned]))
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_results_without_gradients_are_ordinary_tensors():
+    gauge, scale = TwoViewGauge()(*scene()[0]), torch.ones((), requires_grad=True)
+    assert not any(field.is_inference() for field in gauge)
+    (scale * gauge.yaw).sum().backward()
+    torch.testing.assert_close(scale.grad, gauge.yaw.sum().float())
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_stopping_early_keeps_to_the_tolerance(loss):
+    inputs, _ = scene(100, 40)
+    inputs[1][:, :4] += torch.randn(100, 4, 2)
+    minimum = TwoViewGauge(loss, tolerance=1e-13)(*inputs)
+    assert error(TwoViewGauge(loss)(*inputs), vector(minimum)).quantile(0.95) < 1e-6
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e6])
+def test_the_same_pair_is_chosen_in_any_unit(unit):
+    inputs, _ = scene(20, 40)
+    inputs[1][:, :8] += 3
+    layer = TwoViewGauge(iterations=0)
+    assert torch.equal(layer(*(unit * x for x in inputs)).pair, layer(*inputs).pair)
+
+
+@widths
+@pytest.mark.parametrize("junk", [math.nan, math.inf, -math.inf])
+def test_a_covariance_with_one_bad_entry_counts_only_where_its_view_does(width, junk):
+    inputs, _ = scene(2, 20, width)
+    spread, mask = covariances(inputs[0]), torch.ones(2, 20, dtype=torch.bool)
+    mask[0, 3] = False
+    expected = TwoViewGauge()(*inputs, mask=mask, vehicle_covariance=spread)
+    spread[:, 3, 0, 1] = junk
+    gauge = TwoViewGauge()(*inputs, mask=mask, vehicle_covariance=spread.requires_grad_())
+    assert gauge.valid.tolist() == [True, False]
+    torch.testing.assert_close(vector(gauge)[0], vector(expected)[0])
+    assert torch.autograd.grad(vector(gauge).sum(), spread)[0].isfinite().all()

@@ -36,12 +36,12 @@ class Huber:
     threshold: float | Tensor = 3.0
 
     def __call__(self, squared: Tensor) -> tuple[Tensor, Tensor]:
-        weight = (squared * self.threshold**-2).clamp(min=1).rsqrt()
-        return squared * weight * (2 - weight), weight
+        weight = (squared * self.threshold**-2).clamp_(min=1).rsqrt_()
+        return (2 - weight).mul_(weight).mul_(squared), weight
 
     def bend(self, squared: Tensor) -> Tensor:
-        ratio = squared * self.threshold**-2
-        return (ratio > 1) * ratio.clamp(min=1).rsqrt() ** 3 * (-0.5 * self.threshold**-2)
+        scale = self.threshold**-2
+        return torch.threshold(squared * scale, 1.0, torch.inf).rsqrt_().pow(3).mul_(-0.5 * scale)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Cauchy:
         return ratio.log1p() * self.threshold**2, (1 + ratio).reciprocal()
 
     def bend(self, squared: Tensor) -> Tensor:
-        return -(self(squared)[1] / self.threshold).square()
+        return (squared + self.threshold**2).pow(-2) * -(self.threshold**2)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def solve(
     check_last: bool = True,
     exact_gradient: bool = True,
     active: Tensor | None = None,
+    foresee: bool = False,
 ) -> Solution:
     """Minimise a sum of robust costs by reweighted Gauss-Newton steps, each item on its own.
 
@@ -57,6 +58,8 @@ def solve(
         exact_gradient: differentiate with the true Hessian. Otherwise the Gauss-Newton one stands in, which is
             cheaper, and right for small residuals.
         active: ``[B]``; the other items stay at ``start``.
+        foresee: also stop once an item's steps shrink so fast that those to come add up to less than ``tolerance``,
+            and add them to its last one.
 
     >>> points = torch.tensor([[[1.0], [2.0], [6.0]]])
     >>> solve(lambda mean: [Residuals(mean[:, None] - points, torch.ones(1, 3, 1, 1))], torch.zeros(1, 1)).parameters
@@ -68,7 +71,7 @@ def solve(
     with full_precision(start):
         equations = _evaluate(problem, start)
         with torch.no_grad():
-            solution = _descend(problem, start, equations, iterations, tolerance, check_last, active)
+            solution = _descend(problem, start, equations, iterations, tolerance, check_last, active, foresee)
         if not equations.gradient.requires_grad:
             return solution
         probe = solution.parameters.detach().requires_grad_(exact_gradient)
@@ -98,6 +101,11 @@ def _newton_step(equations: NormalEquations, wanted: Tensor | None) -> Tensor:
     return -equations.hessian.inverse(wanted)(equations.gradient[..., None])[..., 0]
 
 
+def _to_come(previous: Tensor, length: Tensor) -> Tensor:
+    """The later steps' sum as a share of this one, if they keep shrinking as it did. At most 1."""
+    return length / torch.maximum(previous - length, length).clamp(min=torch.finfo(length.dtype).tiny)
+
+
 def _descend(
     problem: Problem,
     parameters: Tensor,
@@ -106,6 +114,7 @@ def _descend(
     tolerance: float,
     check_last: bool,
     active: Tensor | None,
+    foresee: bool,
 ) -> Solution:
     cost, hessian, size = equations.cost, equations.hessian, parameters.shape[1]
     steps = torch.zeros_like(cost, dtype=torch.long)
@@ -113,13 +122,19 @@ def _descend(
     running = ~converged if active is None else active
     # Near a minimum, costs differ by rounding error alone, which must not veto a step.
     slack = 1 + (1e-11 if cost.dtype == torch.float64 else 1e-5)
-    step = _newton_step(equations, running)
+    step, previous = _newton_step(equations, running), None
     for iteration in range(iterations):
         length = step.abs().amax(1)
         running = running & (length < torch.inf)
         steps = steps + running
-        trial = torch.where(running[:, None], parameters + step, parameters)
-        arrived = running & (length <= tolerance)
+        if foresee and previous is not None:
+            to_come = _to_come(previous, length)
+            # The first steps may shrink faster than the rest, so no more than tenfold is believed.
+            arrived = running & (length * to_come.clamp(min=0.1) <= tolerance)
+            step = torch.addcmul(step, step, (to_come * arrived)[:, None])
+        else:
+            arrived = running & (length <= tolerance)
+        trial, previous = torch.where(running[:, None], parameters + step, parameters), length
         converged, running = converged | arrived, running ^ arrived
         last = iteration == iterations - 1
         # Asking whether any item still runs stalls a GPU, so the shortest solves do not ask.

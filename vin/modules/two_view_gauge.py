@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from vin.errors import InputError
 from vin.geometry.yaw_pose import turn, wrap
-from vin.modules.two_view_refine import KERNELS, THRESHOLDS, Stream, Uncertainty, refine, uncertainty
-from vin.modules.two_view_sightings import Sightings, quadratic_forms, read_numbers, read_sightings
-from vin.modules.two_view_start import (
-    choose_central,
-    choose_pair,
-    noise_level,
-    pick,
-    turned,
-    two_view_yaw,
-    weighted_mean,
-)
+from vin.modules.two_view_anchor import Anchor, closed_form
+from vin.modules.two_view_forms import congruent
+from vin.modules.two_view_refine import KERNELS, THRESHOLDS, Uncertainty, refine, uncertainty
+from vin.modules.two_view_sightings import Sightings, read_sightings
 
-_NOISE_FLOOR = 1e-4  # metres: without covariances, no error this small is taken for an outlier
 _UNSEEN_VARIANCE = 1e12
 _WORST_CONDITION = 1e16
-_VIEWS_IN_CACHE = 82_000
+_VIEWS_IN_CACHE = 82_000  # for each thread
 
 
 class Gauge(NamedTuple):
@@ -70,14 +62,6 @@ class _Inputs(NamedTuple):
         return _Inputs._make(None if field is None else field[first : first + count] for field in self)
 
 
-class _Anchor(NamedTuple):
-    """The two-view estimate: the pair's yaw, its midpoint in both frames, and a central sighting of the target."""
-
-    yaw: Tensor
-    in_world: Tensor
-    in_relay: list[Tensor]
-
-
 class TwoViewGauge(nn.Module):
     r"""Align a relay's frame with the world, from a vehicle whose path is known in both.
 
@@ -92,7 +76,7 @@ class TwoViewGauge(nn.Module):
         threshold: of the loss, in standard deviations; by default 3.5, 3 and 6. Without covariances, or with ones
             that are far too small, the standard deviation comes from the closed form's errors.
         iterations: the most refinement steps; 0 gives the closed form alone.
-        tolerance: an item stops at a step this small, in metres and radians.
+        tolerance: metres and radians. An item stops once its step, or the sum foreseen of those to come, is this small.
         min_displacement: metres. An item that moves less has yaw 0 and is not valid.
 
     >>> relay = torch.tensor([[[0.0, 0.0], [1.0, 0.0], [1.0, 1.0]]])
@@ -116,6 +100,9 @@ class TwoViewGauge(nn.Module):
             raise InputError(f"threshold: got {threshold}; it needs a positive number of standard deviations")
         if iterations < 0:
             raise InputError(f"iterations: got {iterations}; it needs 0 (the closed form) or more")
+        for name, length in (("tolerance", tolerance), ("min_displacement", min_displacement)):
+            if not length >= 0:
+                raise InputError(f"{name}: got {length}; it needs 0 or more")
         self.loss, self.threshold, self.iterations = loss, float(threshold), iterations
         self.tolerance, self.min_displacement = tolerance, min_displacement
 
@@ -151,117 +138,83 @@ class TwoViewGauge(nn.Module):
                 vehicle_world, vehicle_relay, target_relay, mask, weights, vehicle_covariance, target_covariance, start
             )
         )
-        batch, views, _ = vehicle_world.shape
-        if not vehicle_world.is_cpu or torch.compiler.is_compiling() or batch * views <= _VIEWS_IN_CACHE:
+        if torch.compiler.is_compiling():
             return self._estimate(inputs)
-        items = max(1, _VIEWS_IN_CACHE // views)
-        parts = [self._estimate(inputs.rows(first, items)) for first in range(0, batch, items)]
+        batch, views, _ = vehicle_world.shape
+        items = max(1, _VIEWS_IN_CACHE * torch.get_num_threads() // views if vehicle_world.is_cpu else batch)
+        followed = torch.is_grad_enabled() and any(field is not None and field.requires_grad for field in inputs)
+        # Small problems spend a fifth of their time on autograd's records. Joining the parts makes ordinary tensors.
+        with nullcontext() if followed else torch.inference_mode():
+            parts = [self._estimate(inputs.rows(first, items)) for first in range(0, max(1, batch), items)]
         return Gauge._make(None if field[0] is None else torch.cat(field) for field in zip(*parts, strict=True))
 
     def _estimate(self, inputs: _Inputs) -> Gauge:
-        world, sightings = _read(inputs)
-        vehicle, width = sightings[0], world.shape[1]
-        pair, moved, order = choose_pair(world, vehicle, self.min_displacement)
-        in_world, in_relay = pick(world, pair), pick(vehicle.points, pair)
-        along_x = world.new_tensor([1.0, 0.0, 0.0][:width])
-        yaw = two_view_yaw(*(torch.where(moved[:, None], at[:, 1] - at[:, 0], along_x) for at in (in_world, in_relay)))
-
-        # The solver's parameters are a small turn and small offsets from here, however far off the origins lie.
-        anchor = _Anchor(yaw, in_world.mean(1), [in_relay.mean(1)])
-        cos, sin = (yaw.cos() * moved)[:, None], yaw.sin()[:, None]
-        arms = turned(cos, -sin, world - anchor.in_world[..., None])
-        averaged = [_average(vehicle, arms + anchor.in_relay[0][..., None] - vehicle.points, arms)]
-        for target in sightings[1:]:
-            anchor.in_relay.append(pick(target.points, choose_central(target, order))[:, 0])
-            averaged.append(_average(target, anchor.in_relay[1][..., None] - target.points))
-        streams = [stream for stream, _ in averaged]
-        parameters = pad(torch.cat([offset for _, offset in averaged], 1), (1, 0))
-
+        anchor, streams, parameters = closed_form(_read(inputs), self.min_displacement)
         if inputs.start is not None:
             parameters = _to_offsets(inputs.start.double(), anchor)
-        steps = torch.zeros_like(moved, dtype=torch.long)
+        steps = torch.zeros_like(anchor.moved, dtype=torch.long)
         if self.iterations:
             parameters, steps = refine(streams, parameters, self.loss, self.threshold, self.iterations, self.tolerance)
 
         spread = uncertainty(streams, parameters, self.loss, self.threshold)
-        positions, covariance, condition = _to_world(parameters, anchor, spread, moved, sightings)
+        positions, covariance, condition = _to_world(parameters, anchor, spread)
         # The sightings must follow the vehicle at least half-way, and by three standard deviations more than chance.
-        valid = moved & ((3 * spread.covariance[:, 0, 0].sqrt()).clamp(min=0.5) < spread.gain)
-        for seen in sightings:
-            valid = valid & seen.sound & (seen.weight.sum(1) > 0)
+        valid = anchor.moved & anchor.sound & ((3 * spread.covariance[0, 0].sqrt()).clamp(min=0.5) < spread.gain)
         double = torch.float64 in (inputs.vehicle_world.dtype, inputs.vehicle_relay.dtype)
         dtype = torch.float64 if double else torch.float32
         return Gauge(
-            wrap(yaw + parameters[:, 0]).to(dtype),
-            positions[0].to(dtype),
-            None if inputs.target_relay is None else positions[1].to(dtype),
+            wrap(anchor.yaw + parameters[:, 0]).to(dtype),
+            positions[:, 0].to(dtype),
+            None if inputs.target_relay is None else positions[:, 1].to(dtype),
             valid,
             covariance.to(dtype),
             condition.to(dtype),
             spread.inliers.to(dtype),
-            pair,
+            anchor.pair,
             steps,
         )
 
 
-def _read(inputs: _Inputs) -> tuple[Tensor, list[Sightings]]:
-    """The vehicle in the world ``[B, D, T]``, and the sightings of it and of the target."""
-    weights, mask = inputs.weights, inputs.mask
-    seen = torch.ones_like(inputs.vehicle_world[..., 0], dtype=torch.float64) if mask is None else mask.double()
+def _read(inputs: _Inputs) -> list[Sightings]:
+    """The sightings of the vehicle and of the target."""
+    weights, frames = inputs.weights, [inputs.vehicle_world, inputs.vehicle_relay]
     own_weights = [weights, weights] if weights is None or weights.ndim == 2 else weights.unbind(2)
-    world, located = read_numbers(inputs.vehicle_world, seen)
-    sightings = [read_sightings(inputs.vehicle_relay, located, own_weights[0], inputs.vehicle_covariance)]
+    sightings = [read_sightings(frames, inputs.mask, own_weights[0], inputs.vehicle_covariance)]
     if inputs.target_relay is not None:
-        sightings.append(read_sightings(inputs.target_relay, seen, own_weights[1], inputs.target_covariance))
-    return world, sightings
+        sightings.append(read_sightings([inputs.target_relay], inputs.mask, own_weights[1], inputs.target_covariance))
+    return sightings
 
 
-def _average(seen: Sightings, errors: Tensor, arms: Tensor | None = None) -> tuple[Stream, Tensor]:
-    """The noise level around the two-view estimate, and the offset that robustly averages all the views."""
-    squared = errors.square().sum(1)
-    variance = noise_level(squared, seen.weight, errors.shape[1], 1 if arms is None else 2).clamp(min=_NOISE_FLOOR**2)
-    screened = seen.weight * (1 - squared / (36 * variance)).relu().square()  # Tukey's weight, out to 6 deviations
-    if seen.variance is None:
-        variance = variance * (2 / 3)  # outliers and the pair's own error both swell the estimate
-    else:
-        # Given covariances are believed unless the errors are over twice as large.
-        claimed = weighted_mean(seen.variance.log()[:, None], seen.weight).exp()
-        variance = (variance / claimed / 4).clamp(min=1)
-    forms = quadratic_forms(seen.information, errors, arms)
-    stream = Stream(forms, seen.weight, screened, variance.sqrt(), seen.variance is not None)
-    return stream, -weighted_mean(errors, screened)
+def _to_offsets(start: Tensor, anchor: Anchor) -> Tensor:
+    yaw, places = start[:, :1], start[:, 1:].view_as(anchor.in_relay)
+    in_world = torch.cat([anchor.in_world[:, None], places[:, 1:]], 1)
+    offsets = turn(-yaw, in_world - places[:, :1]) - anchor.in_relay
+    return torch.cat([yaw - anchor.yaw[:, None], offsets.flatten(1)], 1)
 
 
-def _to_offsets(start: Tensor, anchor: _Anchor) -> Tensor:
-    yaw, (translation, *target) = start[:, 0], start[:, 1:].split(anchor.in_world.shape[1], 1)
-    pairs = zip([anchor.in_world, *target], anchor.in_relay, strict=True)
-    return torch.cat([(yaw - anchor.yaw)[:, None], *(turn(-yaw, point - translation) - at for point, at in pairs)], 1)
-
-
-def _to_world(
-    parameters: Tensor, anchor: _Anchor, spread: Uncertainty, moved: Tensor, sightings: list[Sightings]
-) -> tuple[list[Tensor], Tensor, Tensor]:
-    """The translation and target, their covariance with the yaw, and the condition number."""
-    yaw, width = anchor.yaw + parameters[:, 0], anchor.in_world.shape[1]
-    offsets = parameters[:, 1:].split(width, 1)
-    centre, *target = (at + offset for at, offset in zip(anchor.in_relay, offsets, strict=True))
-    levers = [turn(yaw, point) for point in (-centre, *(point - centre for point in target))]
-    rotation = turn(yaw[:, None], torch.eye(width, dtype=yaw.dtype, device=yaw.device)).mT
-    size = parameters.shape[1]
-    rows = [pad(torch.ones_like(yaw)[:, None, None], (0, size - 1))]
-    for index, lever in enumerate(levers):
-        by_yaw = pad(torch.stack([-lever[:, 1], lever[:, 0]], 1), (0, width - 2))
-        rows.append(torch.cat([by_yaw[..., None], -rotation, *(rotation * index for _ in target)], 2))
-    jacobian = torch.cat(rows, 1)
-    unseen = [(seen.weight.sum(1, keepdim=True) == 0).expand(-1, width) * _UNSEEN_VARIANCE for seen in sightings]
-    unknown = torch.cat([~moved[:, None] * (math.pi**2 / 3), *unseen], 1).double()
-    covariance = jacobian @ (spread.covariance + torch.diag_embed(unknown)) @ jacobian.mT
+def _to_world(parameters: Tensor, anchor: Anchor, spread: Uncertainty) -> tuple[Tensor, Tensor, Tensor]:
+    """The translation and target ``[B, 1 or 2, D]``, their covariance with the yaw, and the condition number."""
+    yaw, (batch, size), width = anchor.yaw + parameters[:, 0], parameters.shape, anchor.in_world.shape[1]
+    in_relay = anchor.in_relay + parameters[:, 1:].view_as(anchor.in_relay)
+    centre = in_relay[:, :1]
+    levers = turn(yaw[:, None], torch.cat([-centre, in_relay[:, 1:] - centre], 1))
+    cos, sin, zero, one = yaw.cos(), yaw.sin(), torch.zeros_like(yaw), torch.ones_like(yaw)
+    rotation = torch.stack([cos, -sin, zero, sin, cos, zero, zero, zero, one]).view(3, 3, batch)[:width, :width]
+    jacobian = parameters.new_zeros(size, size, batch)
+    jacobian[0, 0], jacobian[1::width, 0], jacobian[2::width, 0] = one, -levers[..., 1].T, levers[..., 0].T
+    jacobian[1:, 1 : 1 + width] = -rotation.repeat(levers.shape[1], 1, 1)
+    if levers.shape[1] == 2:
+        jacobian[1 + width :, 1 + width :] = rotation
+    unseen = anchor.unseen.repeat_interleave(width, 1) * _UNSEEN_VARIANCE
+    unknown = torch.cat([~anchor.moved[:, None] * (math.pi**2 / 3), unseen], 1).double()
+    covariance = congruent(jacobian, spread.covariance + torch.diag_embed(unknown, dim1=0, dim2=1))
     with torch.no_grad():
-        of_gauge = jacobian[:, : 1 + width, : 1 + width]
-        variances = torch.linalg.eigvalsh((of_gauge @ spread.inverse_hessian @ of_gauge.mT).nan_to_num(0.0, 0.0, 0.0))
+        of_gauge = congruent(*(matrix[: 1 + width, : 1 + width] for matrix in (jacobian, spread.inverse_hessian)))
+        variances = torch.linalg.eigvalsh(of_gauge.nan_to_num_(0.0, 0.0, 0.0).permute(2, 0, 1))
         condition = (variances[:, -1] / variances[:, 0]).clamp(max=_WORST_CONDITION)
-        condition = torch.where(moved & (variances[:, 0] > 0), condition, _WORST_CONDITION)
-    return [anchor.in_world + lever for lever in levers], (covariance + covariance.mT) / 2, condition
+        condition = torch.where(anchor.moved & (variances[:, 0] > 0), condition, _WORST_CONDITION)
+    symmetric = (covariance + covariance.transpose(0, 1)) / 2
+    return anchor.in_world[:, None] + levers, symmetric.permute(2, 0, 1), condition
 
 
 def _checked(inputs: _Inputs) -> _Inputs:

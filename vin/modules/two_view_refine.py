@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from vin.geometry.robust import Cauchy, Huber, Kernel, Squared, Tukey
 from vin.geometry.solver import Solution, attach, solve
 from vin.geometry.solver_linear import Hessian
 from vin.geometry.solver_residuals import NormalEquations
-from vin.modules.two_view_sightings import Lifted, lifted
+from vin.modules.two_view_forms import congruent, lifted
 
 KERNELS: dict[str, Callable[[Tensor], Kernel]] = {
     "cauchy": Cauchy,
@@ -40,23 +39,23 @@ class Stream(NamedTuple):
     """Whether covariances were given."""
 
 
-def _block_diagonal(blocks: list[Tensor]) -> Tensor:
-    first, *rest = blocks
-    return pad(first, (0, rest[0].shape[1]) * 2) + pad(rest[0], (first.shape[1], 0) * 2) if rest else first
-
-
 def _equations(
     forms: list[Tensor], weights: list[Tensor], kernels: list[Kernel], parameters: Tensor
 ) -> NormalEquations:
-    costs, gradients, hessians = [], [], []
-    for stream, weight, kernel in zip(lifted(forms, parameters), weights, kernels, strict=True):
-        cost, robust = kernel(stream.squared())
-        gradient, hessian = stream.normal(robust * weight)
-        costs.append((cost * weight).sum(1))
-        gradients.append(gradient)
-        hessians.append(hessian)
-    hessian = _block_diagonal(hessians)
-    return NormalEquations(torch.stack(costs).sum(0), torch.cat(gradients, 1), Hessian(hessian, hessian.shape[1]))
+    there, costs = lifted(forms, parameters), []
+
+    def reweighted(squared: Tensor, weight: Tensor, kernel: Kernel) -> Tensor:
+        cost, robust = kernel(squared)
+        costs.append(cost.mul_(weight).sum(1))
+        return robust.mul_(weight)
+
+    # Lazily, so that a stream's forms are summed while they are still in the cache.
+    gradient, hessian = there.normal(there.total(map(reweighted, there.squared(), weights, kernels)))
+    return NormalEquations(sum(costs[1:], costs[0]), gradient.T, _batch_first(hessian))
+
+
+def _batch_first(hessian: Tensor) -> Hessian:
+    return Hessian(hessian.permute(2, 0, 1), len(hessian))
 
 
 def _descend(
@@ -75,7 +74,7 @@ def _descend(
         own_weights = [weight[items] for weight in (screened if convex else weights)]
         problem = partial(_equations, [form[items] for form in forms], own_weights, kernels)
         enough = max(tolerance, 1e-4) if convex else tolerance
-        return solve(problem, start[items], iterations=iterations, tolerance=enough, check_last=False)
+        return solve(problem, start[items], iterations=iterations, tolerance=enough, check_last=False, foresee=True)
 
     def stage(start: Tensor, together: int, iterations: int, convex: bool) -> tuple[Tensor, Tensor]:
         """All items for as many steps as most need, and then the stragglers alone."""
@@ -84,10 +83,10 @@ def _descend(
         if len(stragglers) and iterations > together:
             rest = run(parameters, stragglers, iterations - together, convex)
             parameters[stragglers], steps[stragglers] = rest.parameters, steps[stragglers] + rest.steps
-        return parameters, steps
+        return parameters.contiguous(), steps
 
     if loss in ("huber", "squared") or iterations == 1:
-        return stage(start, 4, iterations, False)
+        return stage(start, 3, iterations, False)
     # A loss that lets go of far views would never take back a precise one that the start misses by many of its own
     # standard deviations. So first comes a convex loss, over the views that the closed form found plausible.
     first = min(10, iterations // 2)
@@ -102,7 +101,7 @@ _descend_operator = torch.library.custom_op("vin::refine_gauge", _descend, mutat
 
 @_descend_operator.register_fake
 def _(start: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(start), start.new_empty(start.shape[0], dtype=torch.long)
+    return start.new_empty(start.shape), start.new_empty(start.shape[0], dtype=torch.long)
 
 
 def refine(
@@ -116,70 +115,81 @@ def refine(
     if not any(tensor.requires_grad for tensor in forms + weights):
         return minimum, steps
     kernels = [KERNELS[loss](threshold * sigma) for sigma in sigmas]
-    _, gradient, hessian = _equations(forms, weights, kernels, minimum)
+    there = lifted(forms, minimum)
+    views = list(zip(there.squared(), weights, kernels, strict=True))
+    total = there.total([weight * kernel(squared)[1] for squared, weight, kernel in views])
+    gradient, approximate = there.normal(total)
     with torch.no_grad():
-        there = lifted(forms, minimum)
-        bends = [
-            _outer(s.pulls(), 2 * w * k.bend(s.squared())) for s, w, k in zip(there, weights, kernels, strict=True)
-        ]
-        true = hessian.values + _block_diagonal(bends)
-        true[:, 0, 0] += there[0].turning(weights[0] * kernels[0](there[0].squared())[1])
-        at_a_minimum = Hessian(true, hessian.size).inverse()(gradient[..., None]).isfinite().all(1, keepdim=True)
-        true = torch.where(at_a_minimum, true, hessian.values)
-    return attach(minimum, gradient, Hessian(true, hessian.size)), steps
-
-
-def _outer(vectors: Tensor, weight: Tensor) -> Tensor:
-    return (vectors * weight[:, None]).bmm(vectors.mT)
+        true = approximate + there.scatter([2 * weight * kernel.bend(squared) for squared, weight, kernel in views])
+        true[0, 0] += there.turning(total)
+        at_a_minimum = _batch_first(true).inverse()(gradient.T[..., None]).isfinite().all(1)[:, 0]
+        hessian = _batch_first(torch.where(at_a_minimum, true, approximate))
+    return attach(minimum, gradient.T, hessian), steps
 
 
 class Uncertainty(NamedTuple):
     covariance: Tensor
-    """``[B, K, K]``"""
+    """``[K, K, B]``"""
     inverse_hessian: Tensor
-    """``[B, 1 + D, 1 + D]``: of the vehicle's sightings."""
+    """``[K, K, B]``"""
     gain: Tensor
     """``[B]``: how far the sightings move when the vehicle moves 1 m. Near 0 when both are only noise."""
     inliers: Tensor
     """``[B, T]``: the kernel's weight for each sighting of the vehicle."""
 
 
+class _Influence(NamedTuple):
+    """What each view of a stream adds to the sandwich: all ``[B, T]``."""
+
+    inliers: Tensor
+    firmness: Tensor
+    """To the Hessian."""
+    as_stated: Tensor
+    """To the scatter, in the shape of its covariance."""
+    as_found: Tensor | None
+    """To the scatter, in the direction of its error."""
+
+
 def uncertainty(streams: list[Stream], parameters: Tensor, loss: str, threshold: float) -> Uncertainty:
     """The sandwich covariance of a weighted fit. The vehicle's and the target's parts are independent."""
     there, width = lifted([stream.forms for stream in streams], parameters), (parameters.shape[1] - 1) // len(streams)
-    parts = [_sandwich(s, at, KERNELS[loss](threshold * s.sigma), width) for s, at in zip(streams, there, strict=True)]
-    (_, inverse, inliers), weight = parts[0], streams[0].weight
+    parts = [
+        _influence(stream, squared, KERNELS[loss](threshold * stream.sigma), width, size)
+        for stream, squared, size in zip(streams, there.squared(), (1 + width, width), strict=False)
+    ]
+    inliers, firmness, as_stated, as_found = zip(*parts, strict=True)
+    total = there.total(firmness)
+    hessian, scatter = there.normal(total)[1].permute(2, 0, 1), there.normal(there.total(as_stated))[1]
+    if any(weight is not None for weight in as_found):
+        scatter = scatter + there.scatter(as_found)
+    diagonal = hessian.detach().diagonal(dim1=1, dim2=2)
+    ridged = hessian + torch.diag_embed(torch.where(diagonal > 1e-100, 1e-12 * diagonal, 1.0))
+    inverse = torch.linalg.inv_ex(ridged).inverse.permute(1, 2, 0).contiguous()
     with torch.no_grad():
-        gain = 1 + there[0].turning(inliers * weight) * inverse[:, 0, 0]
-    return Uncertainty(_block_diagonal([part[0] for part in parts]), inverse, gain, inliers * weight.detach().sign())
+        gain, used = 1 + there.turning(total) * inverse[0, 0], streams[0].weight.sign()
+    return Uncertainty(congruent(inverse, scatter), inverse, gain, used.mul_(inliers[0]))
 
 
-def _sandwich(stream: Stream, there: Lifted, kernel: Kernel, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    squared = there.squared()
-    inliers = kernel(squared)[1]
+def _influence(stream: Stream, squared: Tensor, kernel: Kernel, width: int, size: int) -> _Influence:
+    """For a stream of points with ``width`` coordinates, that fixes ``size`` parameters."""
+    inliers, bend = kernel(squared)[1], kernel.bend(squared)
     weight = inliers * stream.weight
     if stream.calibrated:
         # An error is as large as its covariance says, unless it is plainly larger.
         variance = stream.sigma.square()
-        excess = (squared / width - 6 * variance).relu()
-        scatter = there.normal(weight * inliers * (variance + excess))[1]
+        excess = torch.add(-6 * variance, squared, alpha=1 / width).relu_()
         # Such an error also holds the fit less firmly than its weight says.
-        hessian = there.normal((inliers + 2 * excess * kernel.bend(squared)).relu() * stream.weight)[1]
-    else:
-        hessian = there.normal(weight)[1]
-        size, total, squares = hessian.shape[1], weight.sum(1) + 1e-100, weight.square()
-        count = total.square() / (squares.sum(1) + 1e-100)
-        # The errors themselves say how they lean. Few of them would say it badly, so round errors are mixed in.
-        belief = (count / (count + 8))[:, None]
-        scatter = _outer(there.pulls(), squares * belief)
-        scatter = scatter + there.normal(squares * (1 - belief) * (squared / width + 1e-24))[1]
-        # Fitting shrinks the errors; a robust cost is flatter than its weights say; and a scatter that was itself
-        # estimated must be widened to keep its coverage, as Student's t is wider than the normal.
-        shrinkage = count / (count - size / width).clamp(min=0.25)
-        curvature = total + (stream.weight * squared * kernel.bend(squared)).sum(1) * (2 / width)
-        flatness = total / torch.maximum(curvature, total / 2)
-        scatter = scatter * (shrinkage * flatness.square() * (1 + (size + 2) / (count + 1)))[:, None, None]
-    diagonal = hessian.detach().diagonal(dim1=1, dim2=2)
-    ridged = hessian + torch.diag_embed(torch.where(diagonal > 1e-100, 1e-12 * diagonal, 1.0))
-    inverse = torch.linalg.inv_ex(ridged).inverse
-    return inverse @ scatter @ inverse, inverse, inliers
+        firmness = torch.addcmul(inliers, excess, bend, value=2).relu_() * stream.weight
+        return _Influence(inliers, firmness, (variance + excess).mul_(inliers).mul_(weight), None)
+    total, squares = weight.sum(1, True) + 1e-100, weight * weight
+    count = total.square() / (squares.sum(1, True) + 1e-100)
+    # Fitting shrinks the errors; a robust cost is flatter than its weights say; and a scatter that was itself
+    # estimated must be widened to keep its coverage, as Student's t is wider than the normal.
+    shrinkage = count / (count - size / width).clamp(min=0.25)
+    curvature = total + (stream.weight * squared).mul_(bend).sum(1, True) * (2 / width)
+    flatness = total / torch.maximum(curvature, total / 2)
+    widening = shrinkage * flatness.square() * (1 + (size + 2) / (count + 1))
+    # The errors themselves say how they lean. Few of them would say it badly, so round errors are mixed in.
+    believed = widening * count / (count + 8)
+    as_round = (squared + 1e-24 * width).mul_(squares).mul_((widening - believed) / width)
+    return _Influence(inliers, weight, as_round, squares * believed)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vin.modules.two_view_sightings import Sightings
+from vin.modules.two_view_sightings import Sightings, dot, weighted_mean
 
 # Candidate pairs, as quantiles of the views in order of their distance from the outermost one. The first is the
 # farthest pair and the next are nested in it; the last eight slide along, in case one end of the path is spoilt.
@@ -15,6 +16,7 @@ _NEAR = (0.0, 0.021, 0.046, 0.081, 0.121, 0.171, 0.231, 0.291, 0.033, 0.099, 0.1
 _FAR = (*(1 - 1e-12 - near for near in _NEAR[:8]), *(near + 0.51 for near in _NEAR[8:]))
 # The views that judge the candidates: evenly spread, and the two ends, which may be all that moved.
 _JURY = (*((juror + 0.43) / 28 for juror in range(28)), _NEAR[0], _FAR[0])
+_SHARES = torch.tensor(_NEAR + _FAR + _JURY, dtype=torch.float64, device="cpu")
 
 
 class Choice(NamedTuple):
@@ -28,104 +30,115 @@ class Choice(NamedTuple):
 
 def two_view_yaw(step_world: Tensor, step_relay: Tensor) -> Tensor:
     """The yaw ``[...]`` with ``step_world = R(yaw) step_relay``, for displacements ``[..., 2 or 3]`` that are not 0."""
-    (world_x, world_y), (relay_x, relay_y) = step_world[..., :2].unbind(-1), step_relay[..., :2].unbind(-1)
-    return torch.atan2(relay_x * world_y - relay_y * world_x, relay_x * world_x + relay_y * world_y)
+    along, across = _dot_and_cross(step_world.unbind(-1), step_relay.unbind(-1))
+    return torch.atan2(across, along)
+
+
+def _dot_and_cross(world: Sequence[Tensor], relay: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """In the plane: the cosine and sine of the turn from ``relay`` to ``world``, times both their lengths."""
+    return dot(world[:2], relay), (relay[0] * world[1]).addcmul_(relay[1], world[0], value=-1)
 
 
 def pick(points: Tensor, views: Tensor) -> Tensor:
-    """From ``points`` ``[B, D, T]``, the ``views`` ``[B, N]``, as ``[B, N, D]``."""
-    return points.gather(2, views[:, None].expand(-1, points.shape[1], -1)).mT
+    """From ``points`` ``[D, B, T]``, the ``views`` ``[B, N]``, as ``[D, B, N]``."""
+    return points.gather(2, views.expand(len(points), -1, -1))
 
 
-def turned(cos: Tensor, sin: Tensor, points: Tensor) -> Tensor:
-    """Turn ``points`` ``[B, D, T]`` about z, by angles whose cosines and sines broadcast to ``[B, T]``."""
-    x, y, *height = points.unbind(1)
-    return torch.stack([cos * x - sin * y, sin * x + cos * y, *height], 1)
-
-
-def weighted_mean(points: Tensor, weight: Tensor) -> Tensor:
-    """``[B, D]`` from ``[B, D, T]``; zero where there is no weight."""
-    total = weight.sum(1, keepdim=True)
-    return weight[:, None].bmm(points.mT)[:, 0] / torch.where(total > 0, total, 1.0)
+def turned(cos: Tensor, sin: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
+    """Turn the planes of ``points`` about z, by angles whose cosines and sines broadcast with them."""
+    x, y, *height = points
+    return [(cos * x).addcmul_(sin, y, value=-1), (sin * x).addcmul_(cos, y), *height]
 
 
 def at_quantiles(order: Tensor, weight: Tensor, shares: Tensor) -> Tensor:
     """The views at which the weight, summed along ``order``, first exceeds ``shares`` ``[B or 1, N]`` of it all."""
-    passed = weight.gather(1, order).cumsum(1)
+    passed = weight.gather(1, order).cumsum_(1)
     ranks = torch.searchsorted(passed, shares * passed[:, -1:], right=True)
-    return order.gather(1, ranks.clamp(max=order.shape[1] - 1))
+    return order.gather(1, ranks.clamp_(max=order.shape[1] - 1))
 
 
-def _argsort(values: Tensor) -> Tensor:
-    if values.is_cpu and not torch.compiler.is_compiling():
-        return torch.from_numpy(values.detach().numpy().argsort(1))  # vectorised, unlike torch's
-    return values.argsort(1)
+def _argsort(squares: Tensor) -> Tensor:
+    """Of float64 ``[B, T]`` that are not negative, and so have the order of their bits."""
+    if not squares.is_cpu or torch.compiler.is_compiling():
+        return squares.argsort(dim=1, stable=True)
+    # NumPy's sort is vectorised, and thrice as fast as its argsort. So each value's last bits give way to its index.
+    views = squares.shape[1]
+    index_bits = (1 << views.bit_length()) - 1
+    keys = (squares.detach().view(torch.int64) & ~index_bits).bitwise_or_(torch.arange(views, device="cpu"))
+    keys.numpy().sort(1)
+    return keys.bitwise_and_(index_bits)
 
 
-def _misfit(of_candidates: Tensor, of_jury: Tensor, size: Tensor) -> Tensor:
-    """The sum of logs of squared errors that are inner products. A log needs no noise level and shrugs off outliers."""
-    floor = 1e-12 * size.mean(1)[:, None, None] + 1e-30
-    # Single precision is enough to rank by, once the cancellation in the product is over.
-    return of_candidates.bmm(of_jury).abs_().add_(floor).float().log_().sum(2)
+def _misfit(of_candidates: list[Tensor], of_jury: list[Tensor]) -> Tensor:
+    """``[B, C]``: the sum of logs of squared errors. A log needs no noise level and shrugs off outliers.
+
+    An error is the inner product of the candidate's and the juror's factors. The juror's first is its squared size.
+    """
+    size, *others = of_jury
+    typical = size.mean(1, True).add_(1e-18)
+    # One log serves the whole jury, in a unit that keeps the product of their errors in range.
+    jury = torch.stack([size + 2e-11 * typical, *others], 1).mul_(1e4 / typical[..., None])
+    return torch.stack(of_candidates, 1).mT.bmm(jury).prod(2).abs_().log_()
 
 
 @torch.no_grad()
-def choose_pair(world: Tensor, vehicle: Sightings, min_displacement: float) -> Choice:
+def choose_pair(vehicle: Sightings, min_displacement: float) -> Choice:
     """Of 16 widely separated pairs, the one whose gauge fits the other views best; among equals, the longest."""
-    weight, width = vehicle.weight, world.shape[1]
-    both = torch.cat([world, vehicle.points], 1)
-    both = both - weighted_mean(both, weight)[..., None]
+    weight, width = vehicle.weight, len(vehicle.information)
+    both = vehicle.points - weighted_mean(vehicle.points, weight)
 
     def reach(offsets: Tensor) -> Tensor:
         # The sightings' noise settles ties, as on a circle, which rounding or the views' order would otherwise settle.
-        squares = offsets.square()
-        return (squares[:, 0] + squares[:, 1]).add(squares[:, width] + squares[:, width + 1], alpha=1e-4)
+        planes = offsets.unbind()
+        world, relay = planes[:2], planes[width : width + 2]
+        return dot(world, world).add_(dot(relay, relay), alpha=1e-4)
 
-    outermost = (reach(both) * weight.sign()).argmax(1, keepdim=True)
-    order = _argsort(reach(both - pick(both, outermost).mT))
-    views = at_quantiles(order, weight, weight.new_tensor([_NEAR + _FAR + _JURY]))
-    near, far, jury = pick(both, views).mT.split([len(_NEAR), len(_FAR), len(_JURY)], 2)
-    (step_world, step_relay), (middle_world, middle_relay) = (far - near).chunk(2, 1), ((far + near) / 2).chunk(2, 1)
-    length = torch.minimum(step_world[:, :2].square().sum(1), step_relay[:, :2].square().sum(1)).sqrt()
-    yaw = two_view_yaw(step_world.mT, step_relay.mT)
-    cos, sin = yaw.cos(), yaw.sin()
-    shift = middle_world - turned(cos, sin, middle_relay)
+    outermost = reach(both).mul_(weight.sign()).argmax(1, True)
+    order = _argsort(reach(both - pick(both, outermost)))
+    views = at_quantiles(order, weight, _SHARES.to(weight.device))
+    near, far, jury = pick(both, views).split_with_sizes([len(_NEAR), len(_FAR), len(_JURY)], 2)
+    steps, middles = (far - near).unbind(), near.lerp(far, 0.5).unbind()
+    step_world, step_relay = steps[:2], steps[width : width + 2]
+    lengths = dot(step_world, step_world).sqrt_(), dot(step_relay, step_relay).sqrt_()
+    length, scale = torch.minimum(*lengths), lengths[0] * lengths[1]
+    cos, sin = (part.div_(scale) for part in _dot_and_cross(step_world, step_relay))
+    shift = [world - relay for world, relay in zip(middles, turned(cos, sin, middles[width:]), strict=False)]
 
     # |world - shift - R relay|^2, multiplied out into a product of one factor per pair and one per juror.
-    (world_x, world_y, *world_z), (relay_x, relay_y, *relay_z) = (half.unbind(1) for half in jury.chunk(2, 1))
-    size = jury.square().sum(1) - 2 * sum(up * seen for up, seen in zip(world_z, relay_z, strict=True))
-    dot, cross = world_x * relay_x + world_y * relay_y, relay_x * world_y - relay_y * world_x
-    of_jury = torch.cat([torch.stack([size, torch.ones_like(size), dot, cross], 1), jury], 1)
-    scalars = torch.stack([torch.ones_like(yaw), shift.square().sum(1), -2 * cos, -2 * sin], 1)
-    of_pairs = torch.cat([scalars, -2 * shift, 2 * turned(cos, -sin, shift)], 1).mT
-    misfit = _misfit(of_pairs, of_jury, size) - 0.03 * length.log()
-    best = misfit.masked_fill(length <= min_displacement, torch.inf).argmin(1, keepdim=True)
+    jurors = jury.unbind()
+    world, relay = jurors[:width], jurors[width:]
+    flat = [*world[:2], *relay[:2], *(up - seen for up, seen in zip(world[2:], relay[2:], strict=True))]
+    size = dot(flat, flat)
+    of_jury = [size, torch.ones_like(size), *_dot_and_cross(world, relay), *jurors]
+    against = [-2 * factor for factor in (cos, sin, *shift)]
+    of_pairs = [torch.ones_like(cos), dot(shift, shift), *against, *(2 * back for back in turned(cos, -sin, shift))]
+    misfit = _misfit(of_pairs, of_jury).sub_(length.log(), alpha=0.03)
+    best = misfit.masked_fill_(length <= min_displacement, torch.inf).argmin(1, True)
     pair = views.gather(1, torch.cat([best, best + len(_NEAR)], 1))
-    return Choice(pair, (length.gather(1, best)[:, 0] > min_displacement) & (weight.sum(1) > 0), order)
+    return Choice(pair, ((length.gather(1, best) > min_displacement) & (vehicle.total > 0))[:, 0], order)
 
 
 @torch.no_grad()
 def choose_central(target: Sightings, order: Tensor) -> Tensor:
     """``[B, 1]``: of 14 sightings spread along ``order``, the one that lies nearest to the others."""
-    views = at_quantiles(order, target.weight, target.weight.new_tensor([_JURY[:-2]]))
-    jury = pick(target.points, views).mT
-    jury = jury - jury.mean(2, keepdim=True)
-    size = jury.square().sum(1, keepdim=True)
+    views = at_quantiles(order, target.weight, _SHARES[-len(_JURY) : -2].to(order.device))
+    jury = pick(target.points, views)
+    jurors = jury.sub_(jury.mean(2, True)).unbind()
+    size = dot(jurors, jurors)
     one = torch.ones_like(size)
-    of_candidates = torch.cat([one, size, -2 * jury], 1)[..., ::2].contiguous().mT
-    best = _misfit(of_candidates, torch.cat([size, one, jury], 1), size[:, 0]).argmin(1, keepdim=True)
-    return views.gather(1, 2 * best)
+    of_candidates = [one[:, ::2], size[:, ::2], *(-2 * jury[..., ::2]).unbind()]
+    return views.gather(1, 2 * _misfit(of_candidates, [size, one, *jurors]).argmin(1, True))
 
 
-def noise_level(squared: Tensor, weight: Tensor, width: int, fitted: int) -> Tensor:
+def noise_level(squared: Tensor, seen: Sightings, fitted: int) -> Tensor:
     """``[B, 1]``: the variance per axis that the lowest third of ``squared`` errors ``[B, T]`` implies.
 
     Not the median: where a third of views are outliers on average, now and then half are. The ``fitted`` views that
     made the estimate have errors near zero, and are not counted.
     """
     with torch.no_grad():
-        count = weight.sum(1, keepdim=True).square() / weight.square().sum(1, keepdim=True).clamp(min=1e-300)
-        share = (1 / 3 + (2 / 3 * fitted + 0.01) / count).clamp(max=0.999)
-        tercile = at_quantiles(_argsort(squared), weight, share)
-    tercile_of_chi2 = {2: 0.811, 3: 1.568}[width]
+        one_view = (seen.weight * seen.weight).sum(1, True) / seen.total.square().clamp_(min=1e-300)
+        share = one_view.mul_(2 / 3 * fitted + 0.01).add_(1 / 3).clamp_(max=0.999)
+        tercile = at_quantiles(_argsort(squared), seen.weight, share)
+    tercile_of_chi2 = {2: 0.811, 3: 1.568}[len(seen.information)]
     return squared.gather(1, tercile) / tercile_of_chi2
