@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from vin.exams.gauge.findings import Findings
 from vin.exams.gauge.learned import Study, learned, paired_p_value
 from vin.exams.gauge.rivals import kalman_filter, scipy_fit
 from vin.exams.gauge.robots import robots
+from vin.modules.gauge_encoder import localise
 from vin.modules.two_view_gauge import TwoViewGauge
 
 
@@ -32,6 +34,18 @@ def test_the_shipped_encoders_beat_their_controls():
     study.arms = [arm for arm in study.arms if arm.kind == "gru" and arm.start in ("direct", "two-view")]
     learned(found, study, 64, torch.Generator().manual_seed(0))
     assert set(goals(found).values()) == {True}, goals(found)
+
+
+def test_released_encoders_open_and_give_their_answers():
+    folder = Path(__file__).parents[1] / "formats" / "gauge-encoders-v1"
+    study, kept = Study.load(folder / "weights.pt"), torch.load(folder / "answers.pt")
+    assert [(arm.kind, arm.start, arm.rate) for arm in study.arms] == [
+        ("mlp", "direct", 0.06),
+        ("gru", "two-view", 0.02),
+    ]
+    assert (study.views, study.steps) == (40, 3)
+    answers = [localise(arm.encoders[0](kept["readings"]), arm.start, 100) for arm in study.arms]
+    torch.testing.assert_close(torch.stack(answers), kept["answers"], atol=2e-5, rtol=0)
 
 
 def test_real_robots_are_placed_as_well_as_from_the_truth(recording):
