@@ -219,6 +219,14 @@ def test_a_given_start_reaches_the_same_minimum():
     assert error(TwoViewGauge(iterations=0)(*inputs, start=truth), truth).max() < 1e-12
 
 
+@pytest.mark.parametrize("iterations", [0, 100])
+def test_a_start_that_is_not_finite_gives_way_to_the_closed_form(iterations):
+    inputs, start = scene()
+    start[0, 0], start[1, 4] = torch.nan, torch.inf
+    layer = TwoViewGauge(iterations=iterations)
+    torch.testing.assert_close(vector(layer(*inputs, start=start))[:2], vector(layer(*inputs))[:2])
+
+
 def test_a_long_sequence_needs_no_square_table():
     inputs, truth = scene(1, 100_000)
     assert error(TwoViewGauge()(*inputs), truth) < 2e-3

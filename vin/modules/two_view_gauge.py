@@ -131,7 +131,7 @@ class TwoViewGauge(nn.Module):
             weights: ``[B, T]``, or ``[B, T, 2]`` for the vehicle and the target; they multiply the robust costs.
             vehicle_covariance: in the relay frame; broadcasts to ``[B, T, D, D]``.
             target_covariance: likewise.
-            start: ``[B, K]``, yaw, translation and target to refine from, in place of the closed form.
+            start: ``[B, K]``, yaw, translation and target to refine from. A row with a NaN gets the closed form.
         """
         inputs = _checked(
             _Inputs(
@@ -151,7 +151,8 @@ class TwoViewGauge(nn.Module):
     def _estimate(self, inputs: _Inputs) -> Gauge:
         anchor, streams, parameters = closed_form(_read(inputs), self.min_displacement)
         if inputs.start is not None:
-            parameters = _to_offsets(inputs.start.double(), anchor)
+            given = _to_offsets(inputs.start.double().nan_to_num(0.0, 0.0, 0.0), anchor)
+            parameters = given.where(inputs.start.isfinite().all(1, True), parameters)
         steps = torch.zeros_like(anchor.moved, dtype=torch.long)
         if self.iterations:
             parameters, steps = refine(streams, parameters, self.loss, self.threshold, self.iterations, self.tolerance)
