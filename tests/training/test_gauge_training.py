@@ -33,6 +33,8 @@ def test_arms_are_paired_and_the_loss_reaches_every_output_through_the_layer():
         assert torch.equal(arm.encoders[1].embed[0].weight, first[1].embed[0].weight)
         if arm.start != "direct":
             assert arm.encoders[0].per_view.weight.grad.abs().sum(1).min() > 0
+        else:  # the baseline spends nothing on yaw and translation
+            assert arm.encoders[0].head[-1].bias.grad.bool().tolist() == [False] * 4 + [True] * 2
 
 
 @pytest.mark.parametrize("option", [["--starts", "[best]"], ["--rate_factors", "[]"], ["--views", "1"]])

@@ -98,7 +98,8 @@ def encode_together(encoders: Sequence[GaugeEncoder], readings: Tensor) -> Encod
 def localise(encoded: Encoded, start: str, steps: int, generator: torch.Generator | None = None) -> Tensor:
     """Yaw, translation and target ``[B, 5]``, after at most ``steps`` of refinement from one of `STARTS`.
 
-    ``"supervised"`` refines the head's guess, and ``"direct"`` is that guess alone.
+    ``"supervised"`` refines the head's guess, and ``"direct"`` is that guess alone. The direct encoders of
+    ``configs/gauge.yaml`` learn only its target.
     """
     if start == "direct":
         return encoded.guess

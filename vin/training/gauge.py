@@ -25,6 +25,13 @@ def _distance(estimate: Tensor, truth: Tensor) -> Tensor:
     return wrap(error[:, 0]).abs() + error[:, 1:3].norm(dim=1) + error[:, 3:].norm(dim=1)
 
 
+def _loss(arm: Arm, estimate: Tensor, truth: Tensor) -> Tensor:
+    """The baseline regresses only what is scored, by least squares: that halves its error."""
+    if arm.start == "direct":
+        return (estimate - truth)[:, 3:].square().sum(1).mean()
+    return _distance(estimate, truth).mean()
+
+
 def _name(arm: Arm) -> str:
     return f"{arm.kind}/{arm.start}/lr={arm.rate:g}"
 
@@ -61,7 +68,7 @@ class GaugeExperiment(Experiment):
 
     def losses(self, batch: int) -> dict[str, Tensor]:
         truth, results = self._run(self.grid.batch, None)
-        terms = {_name(arm): _distance(estimate, truth).mean() for arm, estimate, _ in results}
+        terms = {_name(arm): _loss(arm, estimate, truth) for arm, estimate, _ in results}
         supervised = [(arm, guess) for arm, _, guess in results if arm.start == "supervised"]
         return terms | {f"{_name(arm)}/guess": _distance(guess, truth).mean() for arm, guess in supervised}
 

@@ -12,7 +12,7 @@ class GaugeSettings(RunSettings):
 
     Args:
         encoders: The kinds of network.
-        starts: Where refinement starts. direct is the network's own guess, with no gauge layer.
+        starts: Where refinement starts. direct is the baseline: the network regresses the target, with no gauge layer.
         rate_factors: The grid of learning rates, as factors on optimizer.lr. Each start keeps its best.
         seeds: Paired repeats. Within one, all networks of a kind share their first weights and all their batches.
         hidden: Features per view.

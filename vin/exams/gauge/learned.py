@@ -110,6 +110,7 @@ def learned(found: Findings, study: Study, trials: int, generator: Generator) ->
         found.add("learned", "target error (mm), " + ", ".join(key), np.mean(values), seeds=values, rate=rates.get(key))
     for kind in (kind for kind, start in rates if start == "two-view"):
         ours = errors[kind, "two-view"]
+        # The tuned baseline is direct. The supervised start runs the same layer, so its ratio has no goal.
         goals = {(kind, "direct"): 10, (kind, "random"): 10, (kind, "supervised"): -math.inf}
         goals |= {("untrained", "closed form alone"): 1, (kind, "closed form alone"): 1, ("untrained", "two-view"): 1}
         for rival in (rival for rival in goals if rival in errors):
