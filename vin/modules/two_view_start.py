@@ -52,14 +52,22 @@ def turned(cos: Tensor, sin: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
 
 def at_quantiles(order: Tensor, weight: Tensor, shares: Tensor) -> Tensor:
     """The views at which the weight, summed along ``order``, first exceeds ``shares`` ``[B or 1, N]`` of it all."""
+    batch, views = order.shape
+    if _on_host(weight) and batch and weight.amin().item() == weight.amax().item() == 1:  # no search is needed
+        return order.gather(1, (shares * views).long().expand(batch, -1))
     passed = weight.gather(1, order).cumsum_(1)
     ranks = torch.searchsorted(passed, shares * passed[:, -1:], right=True)
-    return order.gather(1, ranks.clamp_(max=order.shape[1] - 1))
+    return order.gather(1, ranks.clamp_(max=views - 1))
+
+
+def _on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read without stalling a GPU or breaking a compiled graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def _argsort(squares: Tensor) -> Tensor:
     """Of float64 ``[B, T]`` that are not negative, and so have the order of their bits."""
-    if not squares.is_cpu or torch.compiler.is_compiling():
+    if not _on_host(squares):
         return squares.argsort(dim=1, stable=True)
     # NumPy's sort is vectorised, and thrice as fast as its argsort. So each value's last bits give way to its index.
     views = squares.shape[1]
