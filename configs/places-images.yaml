@@ -1,13 +1,14 @@
 # The image encoder, shipped as learned-places-images after training on Nordland.
 # Give the folders: --images.reference summer --images.query winter
 experiment: places
-batch: 48
+batch: 32
 images:
   share: 0.6
+  cell: 2
 trainer:
-  max_steps: 1400
+  max_steps: 3500
   validations: 1
 optimizer:
-  lr: 0.01
+  lr: 0.015
   weight_decay: 0.05
   warmup: 0.1

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from vin.modules.aerial.heads import AerialHeads, weigh
@@ -11,12 +12,13 @@ from vin.modules.place_weights import load_place_weights, save_place_weights
 V1 = Path(__file__).with_name("places-v1")
 
 
-def test_released_image_weights_give_their_descriptors_and_places_and_survive_saving_again(tmp_path):
-    kept = torch.load(V1 / "answers.pt")
-    save_place_weights(load_place_weights(ImagePlaces(), V1 / "images.pt"), tmp_path / "weights.pt")
-    for path in (V1 / "images.pt", tmp_path):
+@pytest.mark.parametrize("folder", [V1, V1.with_name("places-v2")], ids=lambda folder: folder.name)
+def test_released_image_weights_give_their_descriptors_and_places_and_survive_saving_again(folder, tmp_path):
+    kept = torch.load(folder / "answers.pt")
+    save_place_weights(load_place_weights(ImagePlaces(), folder / "images.pt"), tmp_path / "weights.pt")
+    for path in (folder / "images.pt", tmp_path):
         model = load_place_weights(ImagePlaces(), path)
-        torch.testing.assert_close(model.state_dict(), torch.load(V1 / "images.pt")["weights"], rtol=0, atol=0)
+        torch.testing.assert_close(model.state_dict(), torch.load(folder / "images.pt")["weights"], rtol=0, atol=0)
         torch.testing.assert_close(model.describe(kept["queries"][:1] / 255), kept["descriptors"], rtol=0, atol=1e-4)
         assert torch.equal(model(kept["queries"] / 255, kept["references"] / 255).best, kept["best"])
 

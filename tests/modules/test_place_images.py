@@ -1,10 +1,14 @@
+import tarfile
+
 import pytest
 import torch
 from torch.nn.functional import interpolate, normalize, pad
 
+from vin.data.image_folders import read_traversals
 from vin.errors import InputError
 from vin.modules.aerial.heads import AerialHeads
-from vin.modules.place_images import ImagePlaces, match_regions
+from vin.modules.place_encoder import local_mean
+from vin.modules.place_images import ImagePlaces, match_mutually, match_regions
 from vin.modules.place_weights import load_place_weights, save_place_weights
 
 
@@ -24,6 +28,36 @@ def test_shifted_and_dimmed_pictures_are_recognised_and_black_ones_are_harmless(
     torch.testing.assert_close(belief.prob.sum(1), torch.ones(5))
 
 
+def test_the_local_mean_is_that_of_pooling():
+    images = torch.rand(2, 1, 16, 32)
+    for size in (5, 17):
+        expected = torch.nn.functional.avg_pool2d(images, size, 1, size // 2, count_include_pad=False)
+        torch.testing.assert_close(local_mean(images, size), expected)
+
+
+def test_every_descriptor_matches_its_copy_moved_sideways_but_not_moved_down():
+    query = normalize(torch.randn(4, 6, 16), dim=-1)
+    shares = match_mutually(query, torch.stack([query.roll(2, 1), query.roll(2, 0)]))
+    assert shares.tolist() == pytest.approx([1, 0], abs=1e-3)
+
+
+def test_no_query_changes_the_belief_of_another_and_the_order_of_references_means_nothing():
+    model = load_place_weights(ImagePlaces(), "learned-places-images")
+    scenes = interpolate(torch.rand(300, 1, 6, 6), (16, 16), mode="bicubic").clamp(0, 1)  # more than one part
+    queries, order = scenes[[3, 280, 299]] ** 2, torch.randperm(300)
+    together = model(queries, scenes)
+    assert together.best.tolist() == [3, 280, 299]
+    alone = model(queries[1:2], scenes[order])
+    torch.testing.assert_close(alone.log_prob[0, :-1], together.log_prob[1, order], rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_tiny_store_knows_its_own_places(count):
+    scenes = interpolate(torch.rand(count, 1, 10, 20), (32, 64), mode="bicubic").clamp(0, 1)
+    belief = load_place_weights(ImagePlaces(), "learned-places-images")(0.7 * scenes, scenes)
+    assert belief.best.tolist() == list(range(count))
+
+
 def test_weights_come_back_and_the_wrong_kind_is_named(tmp_path):
     model = AerialHeads()
     save_place_weights(model, tmp_path / "weights.pt")
@@ -32,3 +66,11 @@ def test_weights_come_back_and_the_wrong_kind_is_named(tmp_path):
         load_place_weights(ImagePlaces(), tmp_path)
     with pytest.raises(InputError, match="learned-places"):
         load_place_weights(ImagePlaces(), "no-such-name")
+
+
+def test_nordland_in_winter(recording, tmp_path):
+    with tarfile.open(recording("vpr_nordland") / "nordland_64x32.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    images = read_traversals(tmp_path / "summer", tmp_path / "winter", slice(-626, None))
+    belief = load_place_weights(ImagePlaces(), "learned-places-images")(images.queries[::3], images.references)
+    assert (belief.log_prob[:, :-1].argmax(1) == images.truth[::3]).float().mean() >= 0.61

@@ -35,18 +35,21 @@ class ImageSettings:
         query: The folder of the other.
         share: Only this first share of the route is used. The closing exam asks about the rest.
         validation: The last part of that share, which is held out to validate on.
+        cell: Pixels along a cell of the encoder: 2, or 4 for a coarser one. A run whose config names none has 4.
     """
 
     reference: str | None = None
     query: str | None = None
     share: float = 0.6
     validation: float = 0.15
+    cell: int = 4
 
     def __post_init__(self) -> None:
         for name, folder in (("reference", self.reference), ("query", self.query)):
             require(folder is not None, f"images.{name}", "nothing", "a folder of images")
         require(0 < self.share <= 1, "images.share", self.share, "a share in (0, 1]")
-        require(0 < self.validation < 1, "images.validation", self.validation, "a share in (0, 1)")
+        require(0 <= self.validation < 1, "images.validation", self.validation, "a share in [0, 1)")
+        require(self.cell in (2, 4), "images.cell", self.cell, "2 or 4")
 
 
 @dataclass
@@ -86,7 +89,8 @@ def main(argv: Sequence[str]) -> None:
         count = len(list_images(str(images.reference)))
         used = int(images.share * count)
         traversals = read_traversals(str(images.reference), str(images.query), slice(used))
-        experiment = ImageExperiment(ImagePlaces(), settings, traversals, settings.batch, images.validation)
+        model = ImagePlaces(cell=images.cell)
+        experiment = ImageExperiment(model, settings, traversals, settings.batch, images.validation)
         unseen = [f"--reference={images.reference}", f"--query={images.query}", f"--last={count - used}"]
         exam = unseen if used < count else []
     else:

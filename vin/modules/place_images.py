@@ -3,84 +3,97 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
+from vin.modules.place_encoder import ImageEncoder
 
 _REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and across
 _IMAGES_AT_ONCE = 256
+_NEUTRAL = 0.1  # the score that is evidence neither for a place nor against it
+_NEIGHBOURS = 20
 
 
-class ImageEncoder(nn.Module):
-    """Grey images ``[N, 1, H, W]`` in [0, 1] to unit local features ``[N, 32, H / 4, W / 4]``."""
+class _Scored(nn.Module):
+    """The head of a channel whose scores are already known, since the shortlist needed them."""
 
-    def __init__(self, width: int = 48) -> None:
-        super().__init__()
-        layers: list[nn.Module] = []
-        for before, after, size, stride in ((2, width // 2, 6, 2), (width // 2, width, 4, 2), (width, width, 3, 1)):
-            convolution = nn.Conv2d(before, after, size, stride, (size - 1) // 2, bias=False)
-            layers += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
-        self.layers = nn.Sequential(
-            *layers, nn.Conv2d(width, 32, 3, 1, 1, bias=False), nn.BatchNorm2d(32, affine=False)
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        detail = (images + 0.02).log()
-        detail = detail - _local_mean(detail, 5)
-        detail = detail / (_local_mean(detail.square(), 7).sqrt() + 0.02)
-        spread, mean = torch.std_mean(images, (2, 3), keepdim=True)
-        inputs = torch.cat([detail, (images - mean) / (spread + 0.02)], 1)
-        return normalize(self.layers(inputs.contiguous(memory_format=torch.channels_last)), dim=1)
-
-
-class MatchHead(nn.Module):
-    """Mutual matches of local descriptors, counted only for the references on each query's shortlist."""
-
-    def forward(self, queries: tuple[Tensor, Tensor], references: Tensor) -> Tensor:
-        """``queries`` are images with their shortlists ``[Q, P]``; ``references`` are images ``[1, P, 1, H, W]``."""
-        images, listed = queries
-        stored = torch.cat([local_descriptors(x) for x in references[0].split(_IMAGES_AT_ONCE)])
-        share = images.new_zeros(listed.shape)
-        for q, image in enumerate(images):
-            share[q, listed[q]] = match_mutually(local_descriptors(image[None])[0], stored[listed[q]])
-        # A few matches are a hint; many are decisive.
-        return share + 50 * share**3
+    def forward(self, scores: Tensor, references: Tensor) -> Tensor:
+        return scores
 
 
 class ImagePlaces(nn.Module):
     """Recognises single grey frames ``[N, 1, H, W]`` in [0, 1], whose sides are multiples of 16.
 
-    The learned descriptor, and regions of gradients, each shortlist ``shortlist`` references, for which local matches
-    are counted. Across seasons there are few, so the descriptor decides; in a familiar light they outweigh it.
+    The learned descriptor shortlists ``shortlist`` references, and regions of gradients twice as many, for which local
+    matches are counted. Across seasons the descriptor decides; in a familiar light the matches outweigh it. No query
+    affects another's answer.
+
+    Args:
+        cell: That of the `ImageEncoder`. `load_place_weights` sets it to the file's.
     """
 
-    def __init__(self, shortlist: int = 12) -> None:
+    def __init__(self, shortlist: int = 12, cell: int = 2) -> None:
         super().__init__()
-        self.shortlist, self.encoder = shortlist, ImageEncoder()
+        self.shortlist, self.encoder = shortlist, ImageEncoder(cell)
         weights = {"appearance": 30.0, "features": 90.0}
-        self.belief = PlaceCompatibility({"appearance": None, "features": MatchHead()}, weights, threshold=0.1)
+        self.belief = PlaceCompatibility({name: _Scored() for name in weights}, weights, _NEUTRAL)
         self.belief.requires_grad_(False)
 
     def describe(self, images: Tensor) -> Tensor:
         """Unit descriptors ``[N, D]`` for any `PlaceCompatibility`. The mirror image gives a second opinion."""
-        both = [torch.cat([self.encoder(x), self.encoder(x.flip(-1))], 1) for x in images.split(_IMAGES_AT_ONCE)]
-        return normalize(torch.cat(both).flatten(1))
+        return _in_parts(
+            lambda x: normalize(torch.cat([self.encoder(x), self.encoder(x.flip(-1))], 1).flatten(1)), images
+        )
 
     @torch.no_grad()
     def forward(self, queries: Tensor, references: Tensor) -> PlaceBelief:
         """The belief ``[Q, P + 1]``; references off a query's shortlist get no mass."""
-        ours, theirs = self.describe(queries), self.describe(references)
-        cells = (
-            torch.cat([gradient_cells(x) for x in images.split(_IMAGES_AT_ONCE)]) for images in (queries, references)
-        )
-        listed = ours.new_zeros(len(ours), len(theirs), dtype=torch.bool)
-        for scores in (ours @ theirs.T, match_regions(next(cells), next(cells), 2)):
-            listed.scatter_(1, scores.topk(min(self.shortlist, len(references))).indices, True)
-        query = {"appearance": ours, "features": (queries, listed)}
-        return self.belief(query, {"appearance": theirs, "features": references[None]}, listed)
+        appearance = self.compare(queries, references)
+        regions = match_regions(_in_parts(gradient_cells, queries), _in_parts(gradient_cells, references), 2)
+        listed = torch.zeros_like(appearance, dtype=torch.bool)
+        for scores, count in ((appearance, self.shortlist), (regions, 2 * self.shortlist)):
+            listed.scatter_(1, scores.topk(min(count, len(references))).indices, True)
+        matches = count_matches(queries, references, listed)
+        excess = (matches - matches.nanmedian(1, keepdim=True).values).nan_to_num().clamp(min=0)
+        most, likeliest = matches.nan_to_num().max(1)
+        # The more the light differs, the more matches it takes to outweigh the descriptor.
+        change = (_light(queries) - _light(references)[likeliest]).square().mean(1).sqrt()
+        trust = (most / (0.03 + 0.3 * change).clamp(max=0.2)).clamp(max=2)[:, None] ** 6
+        channels = {"appearance": 5 * appearance * appearance.abs(), "features": _NEUTRAL + trust * excess}
+        return self.belief(channels, dict.fromkeys(channels, references[None]), listed)
+
+    def compare(self, queries: Tensor, references: Tensor) -> Tensor:
+        """The cosines ``[Q, P]`` of descriptors, less what the references have in common.
+
+        A reference that resembles many others would attract queries that show none of them, so it is marked down.
+        """
+        stored = self.describe(references)
+        common = stored.sum(0) / (len(stored) + 8)  # a handful of references says little about what is common
+        stored = normalize(stored.sub_(common), out=stored)
+        # The nearest two are the reference itself and, often, the same place again.
+        nearest = _in_parts(lambda x: (x @ stored.T).topk(min(_NEIGHBOURS + 2, len(stored))).values[:, 2:], stored)
+        cosine = _in_parts(lambda x: normalize(self.describe(x) - common) @ stored.T, queries)
+        return cosine - 0.5 * nearest.sum(1) / _NEIGHBOURS
+
+
+def _light(images: Tensor) -> Tensor:
+    """The log brightness ``[N, 8]`` of horizontal bands, which neither exposure nor a step sideways changes much."""
+    bands = (images.reshape(len(images), 8, -1).mean(2) + 0.02).log()
+    return bands - bands.mean(1, keepdim=True)
+
+
+def _in_parts(function: Callable[[Tensor], Tensor], items: Tensor) -> Tensor:
+    """``function(items)``, with the working memory of a few items and no second copy of the result."""
+    first = function(items[:_IMAGES_AT_ONCE])
+    result = first.new_empty(len(items), *first.shape[1:])
+    for start in range(0, len(items), _IMAGES_AT_ONCE):
+        part = slice(start, start + _IMAGES_AT_ONCE)
+        result[part] = function(items[part]) if start else first
+    return result
 
 
 def match_regions(queries: Tensor, references: Tensor, size: int) -> Tensor:
@@ -99,6 +112,18 @@ def match_regions(queries: Tensor, references: Tensor, size: int) -> Tensor:
                 best = best.maximum(chunk @ squares(padded[..., y : y + height, x : x + width]).mT)
         scores.append(best.mean(0) / size**2)
     return torch.cat(scores)
+
+
+def count_matches(queries: Tensor, references: Tensor, listed: Tensor) -> Tensor:
+    """The weighted share ``[Q, P]`` of local descriptors that match mutually where ``listed``, and NaN elsewhere."""
+    stored = _in_parts(local_descriptors, references)
+    share = queries.new_full(listed.shape, torch.nan)
+    for q, query in enumerate(queries):
+        ours = local_descriptors(query[None])[0]
+        # A few at a time keep the table of similarities in a processor's cache.
+        parts = stored[listed[q]].split(4 if query.is_cpu else _IMAGES_AT_ONCE)
+        share[q, listed[q]] = torch.cat([match_mutually(ours, theirs) for theirs in parts]).to(share.dtype)
+    return share
 
 
 def match_mutually(query: Tensor, references: Tensor) -> Tensor:
@@ -132,7 +157,3 @@ def _oriented_gradients(images: Tensor, power: float) -> Tensor:
     angle = torch.arange(8, device=images.device)[:, None, None] * (math.pi / 4)
     length = torch.hypot(dx, dy) + 1e-6
     return ((dx * angle.cos() + dy * angle.sin()) / length).clamp(min=0) ** 4 * length**power
-
-
-def _local_mean(images: Tensor, size: int) -> Tensor:
-    return avg_pool2d(images, size, 1, size // 2, count_include_pad=False)

@@ -9,17 +9,20 @@ from typing import TypeVar
 from torch import nn
 
 from vin.errors import InputError
+from vin.modules.place_encoder import ImageEncoder
+from vin.modules.place_images import ImagePlaces
 from vin.storage import load_versioned, save_versioned
 
 WEIGHTS_FILE = "weights.pt"
 _SHIPPED = Path(__file__).parents[1] / "weights"
-_FORMAT = "vin-places", 1
+_FORMAT = "vin-places", 2
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_place_weights(model: nn.Module, path: str | Path) -> None:
     weights = {name: x.cpu() for name, x in model.state_dict().items()}
-    save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights})
+    settings = {"cell": model.encoder.cell} if isinstance(model, ImagePlaces) else {}
+    save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights, **settings})
 
 
 def load_place_weights(model: Model, name: str | Path) -> Model:
@@ -31,5 +34,8 @@ def load_place_weights(model: Model, name: str | Path) -> Model:
     saved = load_versioned(path / WEIGHTS_FILE if path.is_dir() else path, *_FORMAT)
     if saved["model"] != type(model).__name__:
         raise InputError(f"{name}: it holds weights for {saved['model']}; this needs those of {type(model).__name__}")
+    cell = saved.get("cell", 4)  # version 1 had no other
+    if isinstance(model, ImagePlaces) and model.encoder.cell != cell:
+        model.encoder = ImageEncoder(cell).to(model.belief.threshold)
     model.load_state_dict(saved["weights"])
     return model.eval()

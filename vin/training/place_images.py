@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, avg_pool2d, cross_entropy, grid_sample, interpolate
+from torch.nn.functional import affine_grid, grid_sample, interpolate, normalize
 
 from vin.data.image_folders import Traversals
 from vin.errors import InputError
+from vin.modules.place_encoder import local_contrast, local_mean
 from vin.modules.place_images import ImagePlaces
 from vin.training.config import RunSettings
 from vin.training.experiment import Experiment
@@ -30,23 +31,24 @@ class ImageExperiment(Experiment):
             )
         split = max(2, int(pairs.shape[1] * (1 - held)))
         self.batch, self.pairs, self.held_out = batch, pairs[:, :split], pairs[:, split:]
+        # A stop gives many frames of one place; together they are drawn as often as any other place.
+        detail = normalize(local_contrast(self.pairs[0]).flatten(1))
+        self.chance = 1 / (detail @ detail.T > 0.85).sum(1).clamp(min=1)
 
     def losses(self, step: int) -> dict[str, Tensor]:
-        pairs = self.pairs[:, torch.randperm(self.pairs.shape[1])[: self.batch]].to(self.device)
-        count = pairs.shape[1]
+        pairs = self.pairs[:, self.chance.multinomial(min(self.batch, len(self.chance)))].to(self.device)
         with torch.autocast(self.device.type, enabled=False):
             images = _relight(self._move(pairs))
-        ours, theirs = self.model.encoder(images).float().chunk(2)
-        cells = ours.flatten(2).permute(2, 0, 1) @ theirs.flatten(2).permute(2, 1, 0)
-        regions = avg_pool2d(cells.flatten(1).T.unflatten(1, ours.shape[2:]), (2, 4)).view(count, count, -1)
-        whole, truth = 30 * cells.mean(0), torch.arange(count, device=self.device)
-        return {
-            "frames": (cross_entropy(whole, truth) + cross_entropy(whole.T, truth)) / 2,
-            "regions": cross_entropy(15 * regions, truth[:, None].expand(-1, regions.shape[2])),
-        }
+        features = self.model.encoder(images).float()
+        regions = features.unflatten(2, (4, -1)).unflatten(4, (4, -1)).permute(2, 4, 0, 3, 5, 1)
+        ours, theirs = regions.flatten(3).flatten(0, 1).chunk(2, 1)
+        similarity = ours @ theirs.mT / regions.shape[3:5].numel()
+        return {"frames": _contrast(80 * similarity.mean(0)), "regions": _contrast(35 * similarity)}
 
     def validate(self) -> dict[str, float]:
         references, queries = self.held_out.to(self.device)
+        if not len(queries):
+            return {}
         best = self.model(queries, references).log_prob[:, :-1].argmax(1).cpu()
         return {"recall_at_1": float((best == torch.arange(len(best))).float().mean())}
 
@@ -55,10 +57,10 @@ class ImageExperiment(Experiment):
         count = pairs.shape[1]
         shared = self._affine(count, zoom=0.25, shift=0.2, shear=0.1)
         shared[:, :, 0] *= 2 * torch.randint(2, (count, 1), device=self.device) - 1
-        matrix = shared.repeat(2, 1, 1) @ self._affine(2 * count, zoom=0.02, shift=0.05, shear=0.02)
+        matrix = shared.repeat(2, 1, 1) @ self._affine(2 * count, zoom=0.015, shift=0.03, shear=0.01)
         images = pairs.flatten(0, 1)
         grid = affine_grid(matrix[:, :2], list(images.shape), align_corners=False)
-        return grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+        return grid_sample(images, grid, "bicubic", padding_mode="reflection", align_corners=False)
 
     def _affine(self, count: int, zoom: float, shift: float, shear: float) -> Tensor:
         draw = 2 * torch.rand(count, 3, 3, device=self.device) - 1
@@ -66,11 +68,26 @@ class ImageExperiment(Experiment):
         return matrix + (draw.diagonal(0, 1, 2) * draw.new_tensor([zoom, zoom, 0])).exp().diag_embed()
 
 
+def _contrast(logits: Tensor) -> Tensor:
+    """The loss for finding the diagonal of ``[..., N, N]``, by rows and by columns."""
+    return -(logits.log_softmax(-1) + logits.log_softmax(-2)).diagonal(0, -2, -1).mean() / 2
+
+
 def _relight(images: Tensor) -> Tensor:
-    """Another gamma, uneven light, haze, and at times dusk, with the noise of 8 bits."""
-    gamma, haze, dusk = torch.rand(3, len(images), 1, 1, 1, device=images.device)
-    light = interpolate(torch.randn(len(images), 1, 3, 5, device=images.device), images.shape[2:], mode="bicubic")
-    lit = images.clamp(min=1e-4) ** (gamma - 0.5).exp() * (0.2 * light).exp()
-    return (lit.lerp(lit.new_tensor(0.5), 0.5 * haze**3) * (1 - 0.8 * dusk**3) + torch.randn_like(lit) / 400).clamp(
-        0, 1
-    )
+    """Weather that the training route may lack. Each image gets its own."""
+
+    def draw() -> Tensor:
+        return torch.rand(len(images), 1, 1, 1, device=images.device)
+
+    def patches(rows: int, columns: int) -> Tensor:
+        coarse = torch.randn(len(images), 1, rows, columns, device=images.device)
+        return interpolate(coarse, images.shape[2:], mode="bilinear")
+
+    # Snow changes which of two surfaces is the brighter, so the tone curve may fold over or be reversed.
+    lit = images + 0.25 * draw() * (draw() < 0.6) * (images * (4 + 8 * draw()) + 6.3 * draw()).sin()
+    lit = (lit.clamp(min=1e-3).log() * (draw() - 0.5).exp() + 0.2 * patches(3, 5)).exp()  # gamma and uneven light
+    lit = torch.where(draw() < 0.1, 1 - lit, lit).clamp(0, 1)
+    lit = lit * (1 - 0.5 * draw() * (draw() < 0.4) * (8 * patches(5, 7) - 3).sigmoid())  # shadows
+    lit = lit.lerp((local_mean(lit, 17) + draw()) / 2, (draw() < 0.4) * (2 * patches(3, 4)).sigmoid())  # banks of fog
+    lit = lit.lerp(lit.new_tensor(0.5), 0.5 * draw() ** 3) * (1 - 0.8 * draw() ** 3)  # haze and dusk
+    return (lit + torch.randn_like(lit) / 400).clamp(0, 1)

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, unfold
 
 from vin.data.image_folders import Traversals, read_traversals
 from vin.exams.report import Interval, Report, share_interval
+from vin.modules.place_encoder import local_mean
 from vin.modules.place_images import ImagePlaces
 from vin.modules.place_weights import load_place_weights
+
+_NORMALISATIONS = (4, False, 1e-6), (8, False, 0.03), (9, True, 0.03)
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ def examine_images(report: Report, reference: str, query: str, tolerance: int, l
     if (images.truth >= 0).any():
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            untrained = ImagePlaces().eval().to(device)
+            untrained = ImagePlaces(cell=model.encoder.cell).eval().to(device)
         scores["untrained"] = untrained(queries, references).log_prob[:, :-1]
-        scores["pixels"] = _patch_normalised(queries) @ _patch_normalised(references).T
+        # No one normalisation suits every route, so this rival gets its best on the very images that are scored.
+        rivals = (_normalised(queries, *how) @ _normalised(references, *how).T for how in _NORMALISATIONS)
+        scores["pixels"] = max(rivals, key=lambda x: recall("", x.argmax(1).cpu(), images, tolerance).recall_at_1 or 0)
     else:
         print("The folders share no file name and differ in length, so there is no recall; see matches.jsonl.")
     probability, best = scores["learned"].softmax(1).max(1)
@@ -54,7 +60,13 @@ def recall(method: str, best: Tensor, images: Traversals, tolerance: int) -> Rec
     return Recall(method, count, hits / count, share_interval(hits, count)) if count else Recall(method, 0, None, None)
 
 
-def _patch_normalised(images: Tensor) -> Tensor:
-    patches = torch.nn.functional.unfold(images, 8, stride=8)
-    spread, mean = torch.std_mean(patches, 1, keepdim=True)
-    return torch.nn.functional.normalize(((patches - mean) / (spread + 1e-3)).flatten(1))
+def _normalised(images: Tensor, size: int, sliding: bool, floor: float) -> Tensor:
+    """Unit vectors of pixels, each standardised within its tile or the window about it. ``floor`` damps blank ones."""
+    if sliding:
+        detail = images - local_mean(images, size)
+        spread = local_mean(detail.square(), size).sqrt()
+    else:
+        tiles = unfold(images, size, stride=size)
+        spread, mean = torch.std_mean(tiles, 1, correction=0, keepdim=True)
+        detail = tiles - mean
+    return normalize((detail / (spread + floor)).flatten(1))
