@@ -1,4 +1,4 @@
-# The memory for laser scans, on generated floor plans at exact poses.
+# The memory for laser scans, on generated floor plans whose poses are as good as a SLAM system's.
 experiment: revisit
 
 memory:
@@ -16,15 +16,28 @@ data:
     batch_size: 2
     questions: 48
     earliest: 0.5
-    ranges: {frames: 129, beams: 180, step: [0.25, 1.0], clutter: [3, 10], exact_odometry_share: 1.0}
+    ranges:
+      frames: 129
+      beams: 180
+      step: [0.25, 1.0]
+      clutter: [3, 10]
+      chairs: [0, 10]
+      pose_error: [0, 0.025]
+      exact_odometry_share: 1.0
     validation_worlds: 0
   fine:
     world: floor-plan
-    share: 0.5
     batch_size: 1
     questions: 48
     earliest: 0.5
-    ranges: {frames: 193, beams: 360, step: [0.1, 0.5], clutter: [3, 10], exact_odometry_share: 1.0}
+    ranges:
+      frames: 257
+      beams: 360
+      step: [0.08, 0.3]
+      clutter: [3, 10]
+      chairs: [0, 10]
+      pose_error: [0, 0.035]
+      exact_odometry_share: 1.0
     validation: {beams: 360, step: [0.3, 0.6], exact_odometry_share: 1.0}
 
 optimizer:

@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 
 from vin.geometry import yaw_pose
 from vin.modules.directions import direction_harmonics
-from vin.modules.table import Table, align
+from vin.modules.table import Table, flat_rows
 
 _MEANS = {
     "position": "precision",
@@ -67,8 +67,7 @@ def move(cells: Table, motion: Tensor) -> Table:
 def add_rows(values: Tensor, index: Tensor, rows: int) -> Tensor:
     """Sum ``values`` ``[B, ..., K]`` into ``[B, rows, K]`` at ``index`` ``[B, ...]``."""
     batch, width = len(values), values.shape[-1]
-    flat = index + align(torch.arange(batch, device=index.device) * rows, index)
-    total = values.new_zeros(batch * rows, width).index_add(0, flat.flatten(), values.reshape(-1, width))
+    total = values.new_zeros(batch * rows, width).index_add(0, flat_rows(index, rows), values.reshape(-1, width))
     return total.view(batch, rows, width)
 
 

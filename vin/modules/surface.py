@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from vin.geometry import AngularCamera, Camera
 from vin.modules.unet import fill_holes
@@ -13,7 +13,8 @@ from vin.modules.unet import fill_holes
 _REACH = 3  # pixels to each side
 _STEEPEST = 6.0  # depth steps beyond this many pixel widths are edges, unless the next step is alike
 _LEAST_NOISE = 2e-4  # metres
-_GUESS_NOISE = 0.1  # of the depth
+_GUESS_NOISE, _FLYING, _EDGE = 0.1, 0.02, 0.1  # of the depth
+_FLYING_SHARE = 0.12  # of the pixels at edges
 
 
 class Surface(NamedTuple):
@@ -43,6 +44,18 @@ def relative_noise(depth: Tensor, camera: Camera) -> Tensor:
     return bend.flatten(2).nanmedian(2).values.nan_to_num(0.0) / (0.6745 * 6**0.5)
 
 
+def noisiness(noise: Tensor, pixel: Tensor) -> Tensor:
+    """From 0 for depth that is clean beside the width of a ``pixel``, to 1."""
+    return noise.square() / (noise.square() + (0.1 * pixel).square())
+
+
+def ray_frame(points: Tensor) -> Tensor:
+    """Unit vectors ``[..., 3, 3]`` across, down and along the ray to each of the camera-frame ``points``."""
+    ray = normalize(points, dim=-1)
+    across = normalize(torch.stack([ray[..., 2], torch.zeros_like(ray[..., 0]), -ray[..., 0]], -1), dim=-1)
+    return torch.stack([across, torch.linalg.cross(ray, across), ray], -2)
+
+
 def estimate_surface(depth: Tensor, camera: Camera) -> Surface:
     """From ``depth`` ``[B, T, H, W]``, with 0 for none. Gradients pass to the returned depth alone.
 
@@ -53,12 +66,10 @@ def estimate_surface(depth: Tensor, camera: Camera) -> Surface:
         safe = depth.where(depth > 0, 1.0)
         points, pixel = camera.unproject(safe), safe * pixel_angle(camera, depth)
         noise = safe * relative_noise(depth, camera)[..., None, None] + _LEAST_NOISE
-        blur = noise.square() / (noise.square() + (0.1 * pixel).square())
+        blur = noisiness(noise, pixel)
         wraps = isinstance(camera, AngularCamera) and camera.wraps
         # A pixel with no neighbour on its surface is taken to face the camera.
-        ray = normalize(points, dim=-1)
-        across = normalize(torch.stack([ray[..., 2], torch.zeros_like(safe), -ray[..., 0]], -1), dim=-1)
-        down = torch.linalg.cross(ray, across)
+        across, down, ray = ray_frame(points).unbind(-2)
         chords, joined = _chords(depth, points, pixel, noise, 3, wraps)
         across = normalize(_tangent(chords, joined, blur) * pixel[..., None] + 1e-4 * across, dim=-1)
         if camera.height > 1:
@@ -71,6 +82,26 @@ def estimate_surface(depth: Tensor, camera: Camera) -> Surface:
         # It takes three points to tell a normal and a curvature; fewer must not outweigh them.
         noise = noise.maximum(0.05 * pixel * (joined.sum(0) < 2))
     return Surface(depth, noise, normal, curvature.clamp(-0.7 / pixel, 0.7 / pixel))
+
+
+def drop_flying_pixels(depth: Tensor, camera: Camera) -> Tensor:
+    """Without the pixels that hang between two surfaces, in the frames where they are common.
+
+    Depth networks and time-of-flight sensors give such pixels at edges, and a camera that later passes by them
+    would see nothing else. In clean depth the few that look alike are thin faces, which are worth keeping.
+    """
+    with torch.no_grad():
+        inverse = depth.reciprocal().where(depth > 0, torch.nan)
+        tolerance = inverse * (_FLYING + 4 * relative_noise(depth, camera)[..., None, None])
+        loose, at_edge = [], torch.zeros_like(depth, dtype=torch.bool)
+        for axis, margins in ((3, (2, 2)), (2, (0, 0, 2, 2))):
+            # Inverse depth is linear along a plane, so a pixel on a surface lines up with two of its neighbours.
+            bend = pad(inverse, margins, value=torch.nan).diff(n=2, dim=axis).abs_()
+            before, across, after = (bend.narrow(axis, start, depth.shape[axis]) for start in range(3))
+            loose.append(before.fmin(across).fmin(after) > tolerance)
+            at_edge |= across > _EDGE * inverse
+        adrift, edges = ((x & at_edge).sum((2, 3), keepdim=True) for x in (loose[0] & loose[1], at_edge))
+    return depth.masked_fill((loose[0] | loose[1]) & (adrift > _FLYING_SHARE * edges), 0)
 
 
 def guess_missing(surface: Surface) -> Surface:
@@ -90,12 +121,12 @@ def _clean(blur: Tensor) -> Tensor:
 
 def _window(values: Tensor, axis: int, wraps: bool) -> Tensor:
     """Each pixel's neighbours along ``axis``, itself in the middle, on a new first axis; zeros outside the image."""
-    size = values.shape[axis]
-    index = torch.arange(-_REACH, size + _REACH, device=values.device)
-    padded = values.index_select(axis, index % size)
-    if not wraps:
-        padded = padded * ((index >= 0) & (index < size)).view(-1, *[1] * (values.ndim - axis - 1))
-    return torch.stack([padded.narrow(axis, start, size) for start in range(2 * _REACH + 1)])
+    if wraps:
+        size = values.shape[axis]
+        padded = values.index_select(axis, torch.arange(-_REACH, size + _REACH, device=values.device) % size)
+    else:
+        padded = pad(values, (0, 0) * (values.ndim - axis - 1) + (_REACH, _REACH))
+    return padded.unfold(axis, 2 * _REACH + 1, 1).movedim(-1, 0).contiguous()
 
 
 def _chords(
@@ -119,9 +150,7 @@ def _chords(
 
 def _tangent(chords: Tensor, joined: Tensor, blur: Tensor) -> Tensor:
     """Any two such chords of a circle differ by its tangent, also two on the same side."""
-    total, clean = torch.zeros_like(chords[0]), _clean(blur)
-    for side, first, opposite in ((1, _REACH, _REACH - 1), (-1, _REACH - 1, _REACH)):
-        for step in range(_REACH):
-            weight = blur**step - (clean * (1 - joined[opposite]) if step == 1 else 0)
-            total.addcmul_(chords[first + side * step], (weight * joined[first + side * step])[..., None], value=side)
-    return total
+    clean, (*_, on_left, on_right, _, _) = _clean(blur), joined.unbind()
+    far, near, before, after = blur.square(), -torch.ones_like(blur), clean * (1 - on_right), clean * (1 - on_left)
+    weights = torch.stack([-far, before - blur, near, -near, blur - after, far]).mul_(joined)
+    return (chords * weights[..., None]).sum(0)

@@ -16,9 +16,18 @@ def align(mask: Tensor, like: Tensor) -> Tensor:
 
 def take_rows(values: Tensor, index: Tensor) -> Tensor:
     """From ``values`` ``[B, N, ...]``, the rows at ``index`` ``[B, ...]``."""
-    batch, count = values.shape[:2]
-    flat = index + align(torch.arange(batch, device=index.device) * count, index)
-    return values.flatten(0, 1).index_select(0, flat.flatten()).view(*index.shape, *values.shape[2:])
+    return _take_flat(values, flat_rows(index, values.shape[1]), index.shape)
+
+
+def flat_rows(index: Tensor, rows: int) -> Tensor:
+    """Where ``index`` ``[B, ...]`` points once the batch's tables of so many ``rows`` are laid end to end."""
+    if len(index) > 1:
+        index = index + align(torch.arange(len(index), device=index.device) * rows, index)
+    return index.flatten()
+
+
+def _take_flat(values: Tensor, flat: Tensor, shape: torch.Size) -> Tensor:
+    return values.flatten(0, 1).index_select(0, flat).view(*shape, *values.shape[2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +67,8 @@ class Table:
 
     def take(self, index: Tensor) -> Table:
         """The rows at ``index`` ``[B, M]``."""
-        return self.map(lambda x: take_rows(x, index))
+        flat = flat_rows(index, self.rows)
+        return self.map(lambda x: _take_flat(x, flat, index.shape))
 
     def append(self, other: Table) -> Table:
         columns = {name: torch.cat([x, other[name]], 1) for name, x in self.columns.items()}
@@ -72,6 +82,8 @@ class Table:
 
     def compact(self, least: int = 0) -> Table:
         """Existing rows first, in their order, with no more padding than the batch or ``least`` needs."""
+        if self.mask.all():
+            return self.pad(least)
         rows = max(int(self.mask.sum(1).max()), least)
         return self.take(self.mask.argsort(dim=1, descending=True, stable=True)[:, :rows]).pad(rows)
 

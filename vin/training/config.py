@@ -101,7 +101,7 @@ class RunSettings:
     """What every experiment's settings start from.
 
     Args:
-        experiment: revisit, decoder, gauge or places.
+        experiment: revisit, decoder, surface, gauge or places.
         name: The run goes to OUT/NAME, or to OUT/NAME-2 and so on where that is taken. By default the config's name.
         out: The folder of runs.
         seed: Fixes the first weights and every batch.

@@ -11,6 +11,8 @@ from vin.data.worlds.routes import SWAY
 
 _CLEARANCE = 0.22 + 1.5 * SWAY  # metres from a circuit
 
+_MOST_CHAIRS = 160
+
 
 class Furnishing(NamedTuple):
     boxes: np.ndarray  # [S, 8]
@@ -105,6 +107,16 @@ def decorations(building: Building, rng: np.random.Generator, windows: float) ->
     lamps = _in_cells(building, rng, cells), _sizes(rng, cells, (0.3, 1.3), (0.15, 0.6)), 0
     lamp_rows = solid_rows(*lamps, height - rng.uniform(0.03, 0.15, cells), height, Role.LAMP)
     return np.concatenate([pictures, solid_rows(*rugs, Role.OBJECT), lamp_rows[rng.random(cells) < 0.7]])
+
+
+def chair_legs(building: Building, rng: np.random.Generator, circuit: np.ndarray, per_cell: float) -> np.ndarray:
+    """Thin cylinders in fours; of very many, those nearest to ``circuit``."""
+    centre = _in_cells(building, rng, round(per_cell * len(building.hubs)), 0.1)
+    centre = centre[_is_clear(centre, np.full(len(centre), 0.6 + 0.6j), np.zeros(len(centre)), circuit)]
+    centre = centre[np.abs(circuit[::10, None] - centre).min(0).argsort()[:_MOST_CHAIRS]]
+    spokes = rng.uniform(0.15, 0.3, (len(centre), 1)) * np.exp(1j * rng.uniform(0, np.pi, (len(centre), 1)))
+    widths = rng.uniform(0.02, 0.06, len(centre)).repeat(4) * (1 + 1j)
+    return solid_rows((centre[:, None] + spokes * 1j ** np.arange(4)).ravel(), widths, 0, 0, 0.45, Role.OBJECT)
 
 
 def door_leaves(building: Building, rng: np.random.Generator, circuit: np.ndarray) -> np.ndarray:

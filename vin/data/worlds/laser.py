@@ -12,7 +12,7 @@ from vin.data.draws import Draws, Stream, upload
 from vin.data.drift import check_range, move_odometry_frame
 from vin.data.episode import Episode
 from vin.data.worlds.buildings import draw_office_floor
-from vin.data.worlds.furniture import door_leaves, furnish
+from vin.data.worlds.furniture import chair_legs, door_leaves, furnish
 from vin.data.worlds.ray_caster import Solids, cast
 from vin.data.worlds.routes import Pace, draw_circuit, walk_circuits
 from vin.data.worlds.walks import (
@@ -43,10 +43,12 @@ class LaserRanges:
     step: tuple[float, float] = (0.05, 1.0)  # metres a frame, at most; its root is uniform
     laps: tuple[float, float] = (1.2, 2.2)
     clutter: tuple[float, float] = (1.0, 8.0)  # pieces of furniture tried for each room
+    chairs: tuple[float, float] = (0.0, 0.0)  # tried for each room; a laser sees their thin legs
     people: tuple[int, int] = (0, 6)
     reach: tuple[float, float] = (20.0, 80.0)  # metres; there is no return beyond
     range_noise: tuple[float, float] = (0.003, 0.025)  # metres
     no_return: tuple[float, float] = (0.0, 0.03)  # the share of beams, and of solids, that give none
+    pose_error: tuple[float, float] = (0.0, 0.0)  # metres, and thirds of a radian, by which the reference poses are off
     noise: tuple[float, float] = (0.0, 2.0)  # the scale of the odometry's errors
     exact_odometry_share: float = 0.25
 
@@ -57,6 +59,8 @@ class LaserRanges:
         check_range("step", self.step, 0.01, 2)
         check_range("laps", self.laps, 0.1, 100)
         check_range("clutter", self.clutter, 0, 10)
+        check_range("chairs", self.chairs, 0, 20)
+        check_range("pose_error", self.pose_error, 0, 0.05)
         check_range("people", self.people, 0, 32)
         check_range("reach", self.reach, 1, 1000)
         check_range("range_noise", self.range_noise, 0, 1)
@@ -103,6 +107,13 @@ def _people(
     return np.where(np.tile(is_present, 2)[..., None], post_rows(np.stack([legs.real, legs.imag], -1), 0.07), np.nan)
 
 
+def _pose_errors(ranges: LaserRanges, draws: Draws, step: np.ndarray) -> np.ndarray:
+    """How far ``[B, T, 3]`` each scan is taken from its reference pose. As after SLAM, part of it changes slowly."""
+    metres = step[:, None] * np.arange(ranges.frames)
+    slow = np.stack([draws.sway(metres, (1, 8)) for _ in range(3)], -1)
+    return draws.uniform(*ranges.pose_error, 1, 1) * (0.7 * draws.normal(ranges.frames, 3) + 1.3 * slow) * (1, 1, 1 / 3)
+
+
 def _sense(ranges: LaserRanges, draws: Draws, depth: Tensor, is_dark: Tensor, no_return: np.ndarray) -> Tensor:
     """Ranges with noise and missing returns, in whole centimetres as logs have them."""
     spread, lost = upload([draws.uniform(*ranges.range_noise), no_return], depth)[..., None, None, None]
@@ -137,12 +148,15 @@ def floor_plans(
         circuits.append(draw_circuit(building, rng, length, loop, rounding=rng.uniform(0.05, 0.25)))
         upright, rounded = furnish(building, rng, circuits[-1], rng.uniform(*ranges.clutter))
         upright = _in_laser_plane(np.concatenate([upright, door_leaves(building, rng, circuits[-1])]))
-        furnishings.append((upright, _in_laser_plane(rounded), rng.random(len(upright)) < dark))
+        is_dark_box = rng.random(len(upright)) < dark
+        rounded = np.concatenate([rounded, chair_legs(building, rng, circuits[-1], rng.uniform(*ranges.chairs))])
+        furnishings.append((upright, _in_laser_plane(rounded), is_dark_box))
     boxes, cylinders, dark_boxes = (upload(stack_padded(part), like) for part in zip(*furnishings, strict=True))
     paces = [Pace(*pace) for pace in zip(0.88 * step, turn, strict=True)]
     path = walk_circuits(draws, circuits, paces, ranges.frames)
 
-    camera, poses = AngularCamera(float(np.radians(ranges.fov_degrees)), ranges.beams), level_poses(path, like)
+    camera = AngularCamera(float(np.radians(ranges.fov_degrees)), ranges.beams)
+    poses = level_poses(path + _pose_errors(ranges, draws.part("pose error"), step), like)
     depth, solid = cast(Solids(boxes[:, None], cylinders[:, None]), camera, poses)
     legs = upload(_people(draws, ranges, circuits, path, step), like)
     nearest = depth.minimum(cast(Solids(legs[:, :, :0], legs), camera, poses).depth)
@@ -154,5 +168,6 @@ def floor_plans(
     noise = draw_level(draws, ranges.noise, ranges.exact_odometry_share)
     odometry = level_poses(wheel_odometry(path, noise, draws.part("odometry")), like)
     nothing = depth.new_empty(count, ranges.frames, 0, 1, ranges.beams)
-    episode = Episode("none", nothing, depth.where(depth < reach, 0), camera, poses, odometry, sensed_depth=sensed)
+    reference = level_poses(path, like)
+    episode = Episode("none", nothing, depth.where(depth < reach, 0), camera, reference, odometry, sensed_depth=sensed)
     return move_odometry_frame(episode, draws)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import Camera, PinholeCamera, PoseTW
+from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW, yaw_pose
 from vin.modules.surface import pixel_angle
 from vin.modules.table import Table, take_rows
 
-_SCALARS = 7
+_SCALARS = 9
 
 
 class Pixels(NamedTuple):
@@ -23,6 +23,8 @@ class Pixels(NamedTuple):
     detail: Tensor  # metres along the surface: the finest that this pixel resolves
     curvature: Tensor
     nearest: Tensor  # the least measured depth of the pixel and those above and below
+    to_left: Tensor  # that of the pixel on its left
+    to_right: Tensor
     measured: Tensor  # 0 where the depth is a guess
     point: Tensor  # [..., 3], in the camera's frame
     normal: Tensor  # [..., 3]
@@ -64,7 +66,20 @@ class Chunk:
             outline = pad(sure, (2, 2)).unfold(-1, 5, 1).amax(-1) - depth > 8 * footprint + 4 * noise
             detail = footprint * (1.3 * facing.rsqrt()).masked_fill(outline, 0.65) * (2 - measured)
             around = pad(sure.where(sure > 0, torch.inf), (0, 0, 1, 1), value=torch.inf).unfold(-2, 3, 1).amin(-1)
-        scalars = [depth, noise, footprint, detail, frames["curvature"], around.where(sure > 0, 0), measured]
+            nearest, wraps = around.where(sure > 0, 0), isinstance(camera, AngularCamera) and camera.wraps
+            first, last = nearest[..., :1], nearest[..., -1:]
+            sides = torch.cat([last, nearest, first] if wraps else [first, nearest, last], -1)
+        scalars = [
+            depth,
+            noise,
+            footprint,
+            detail,
+            frames["curvature"],
+            nearest,
+            sides[..., :-2],
+            sides[..., 2:],
+            measured,
+        ]
         packed = torch.cat([torch.stack(scalars, -1), points, normal, features], -1)
         return cls(packed.flatten(2, 3), camera, frames.mask)
 
@@ -73,6 +88,11 @@ class Chunk:
         if index is None:
             return Pixels.of(self.packed)
         return Pixels.of(take_rows(self.packed.flatten(0, 1), index.flatten(0, 1)).view(*index.shape, -1))
+
+    def surfaces(self) -> Tensor:
+        """Each pixel's point, normal, noise and whether its depth was measured, ``[B, L, H * W, 8]``."""
+        seen = self.pixels()
+        return torch.cat([seen.point, seen.normal, torch.stack([seen.noise, seen.nearest.sign()], -1)], -1)
 
     def image(self, frame: int) -> Pixels:
         """One frame's pixels, ``[B, H, W]``."""
@@ -96,7 +116,7 @@ class Chunk:
 
     def scaled(self, factor: Tensor) -> Chunk:
         """With each frame's depth multiplied by its ``factor`` ``[B, L]``."""
-        is_length = [True, True, True, True, False, True, False, True, True, True]
+        is_length = [True, True, True, True, False, True, True, True, False, True, True, True]
         lengths = pad(torch.tensor(is_length, device=factor.device), (0, self.packed.shape[3] - len(is_length)))
         return replace(self, packed=self.packed * factor[..., None, None].where(lengths, 1.0))
 
@@ -111,18 +131,21 @@ class Chunk:
 
 def level(map_from_camera: PoseTW) -> Tensor:
     """A camera's heading and position, ``[..., 4]``: the part of its pose that drifts."""
-    r = map_from_camera.R
-    heading = torch.atan2(r[..., 1, 2] + r[..., 0, 0], r[..., 0, 2] - r[..., 1, 0])
-    return torch.cat([heading[..., None], map_from_camera.t], -1)
+    right_x, _, ahead_x, right_y, _, ahead_y, *_, x, y, z = map_from_camera.tensor().unbind(-1)
+    return torch.stack([torch.atan2(ahead_y + right_x, ahead_x - right_y), x, y, z], -1)
 
 
-def as_rigid(motion: Tensor) -> PoseTW:
-    """The transform of a yaw and a translation ``[..., 4]``."""
-    return PoseTW.from_yaw(motion[..., 0], motion[..., 1:])
+def carry(motion: Tensor, poses: PoseTW) -> PoseTW:
+    """``poses`` ``[B, T]`` after the whole map makes a ``motion`` ``[B, 4]``: a yaw and a translation."""
+    position, motion = poses.t, motion[:, None]
+    shift = yaw_pose.transform(motion, position) - position
+    return nudge(poses, torch.cat([motion[..., :1].expand_as(shift[..., :1]), shift], -1))
 
 
 def nudge(map_from_camera: PoseTW, change: Tensor) -> PoseTW:
     """Turn each camera on its spot by ``change[..., 0]``, and shift it by the rest."""
-    cos, sin = change[..., :1].cos(), change[..., :1].sin()
+    yaw, shift = change.split([1, 3], -1)
     east, north, up, position = map_from_camera.tensor().split(3, -1)
-    return PoseTW(torch.cat([cos * east - sin * north, sin * east + cos * north, up, position + change[..., 1:]], -1))
+    cos, sin = yaw.cos(), yaw.sin()
+    turned = (cos * east).addcmul(sin, north, value=-1), (sin * east).addcmul(cos, north)
+    return PoseTW(torch.cat([*turned, up.expand_as(shift), position + shift], -1))

@@ -13,8 +13,10 @@ from vin.geometry import PoseTW, yaw_pose
 from vin.geometry.pose_graph import optimise_pose_graph
 from vin.geometry.solver import Residuals, solve
 from vin.memory.learned.atlas import UNCONNECTED, Atlas
-from vin.memory.learned.chunk import Chunk, as_rigid, level
+from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.edges import edge_noise
+from vin.memory.learned.odometry import extent
+from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.sighting import per_pixel, shortlist, sight, support, thin_out
 from vin.memory.learned.tracking import Matcher
 from vin.modules.head import Head
@@ -25,7 +27,6 @@ from vin.modules.two_view_gauge import TwoViewGauge
 _SLACKS = (0.15, 0.06, 0.02, 0.0, 0.0)
 _START_POINTS, _START_CELLS, _START_ROUNDS = 96, 768, 3
 _ADRIFT_METRES = 3.0
-_LEAST_OVERLAP = 0.4  # of the last frame's depth, explained by the old map
 _MOST_CONFLICT = 0.12  # of the old cells in view: seen through, or of another look
 _CONFLICT_PER_WARP = 15.0  # more is usual where frames never fit the map well
 _LEAST_GRIP = 0.04  # the share of matches that hold the weakest horizontal direction
@@ -68,9 +69,13 @@ class Closer(nn.Module):
         descriptor: Tensor | None,
         matcher: Matcher,
         warp: Tensor,
+        negligible: Tensor,
         bend: bool,
     ) -> Atlas | None:
-        """The atlas after closing a loop at the last frame of ``chunk``, or None if no item closes one."""
+        """The atlas after closing a loop at the last frame of ``chunk``, or None if no item closes one.
+
+        A closure that asks for a correction of less than ``negligible`` ``[B]`` metres joins its places as they lie.
+        """
         foreign = atlas.places.mask & (atlas.places["reach"] > self.local_radius) & chunk.mask[:, -1:]
         if not foreign.any():
             return None
@@ -87,7 +92,7 @@ class Closer(nn.Module):
 
         overlap, conflict, grip = fit.quality.unbind(-1)
         verified = (
-            (overlap > _LEAST_OVERLAP)
+            (overlap > sensor_of(chunk.camera).least_overlap)
             & (conflict < _MOST_CONFLICT + _CONFLICT_PER_WARP * warp[item])
             & (grip > _LEAST_GRIP)
         )
@@ -97,7 +102,10 @@ class Closer(nn.Module):
         if not (best > 0).any():
             return None
         fit = Alignment(*(x[row.gather(1, kind)[:, 0]] for x in fit))
-        return self._close(atlas, fit, probability.gather(1, kind), poses.t[:, -1], best[:, 0] > 0, bend)
+        pivot = poses.t[:, -1]
+        asked = torch.cat([fit.correction[:, :1], yaw_pose.transform(fit.correction, pivot) - pivot], 1)
+        fit = fit._replace(correction=fit.correction * (extent(asked) >= negligible)[:, None])
+        return self._close(atlas, fit, probability.gather(1, kind), pivot, best[:, 0] > 0, bend)
 
     def _propose(
         self, atlas: Atlas, cells: Table, foreign: Tensor, chunk: Chunk, poses: PoseTW, descriptor: Tensor | None
@@ -122,7 +130,7 @@ class Closer(nn.Module):
             probability, recognised = belief.prob[:, :-1].max(1)
         jump = yaw_pose.compose(atlas.anchor(recognised), yaw_pose.invert(here))
         return (
-            torch.stack([adrift | (overlap > 0.8 * _LEAST_OVERLAP), probability > 0.3], 1),
+            torch.stack([adrift | (overlap > 0.8 * sensor_of(chunk.camera).least_overlap), probability > 0.3], 1),
             torch.stack([votes.argmax(1), recognised], 1),
             torch.stack([torch.zeros_like(jump), jump], 1),
             torch.stack([overlap, probability], 1),
@@ -161,10 +169,10 @@ class Closer(nn.Module):
         if self.gauge is not None:
             correction = self._two_view_start(old, chunk[:, -1:], poses[:, -1], correction)
         count, length = chunk.mask.shape
-        listed = shortlist(old, chunk, as_rigid(correction)[:, None] @ poses, self.matches)
+        listed = shortlist(old, chunk, carry(correction, poses), self.matches)
         for round_, slack in enumerate(_SLACKS):
             with torch.set_grad_enabled(round_ == len(_SLACKS) - 1 and torch.is_grad_enabled()):
-                moved = as_rigid(correction)[:, None] @ poses
+                moved = carry(correction, poses)
                 pivot = moved.t[:, -1].detach()
                 sighting = sight(listed, chunk, moved, slack)
                 block = matcher(listed, sighting, chunk, pivot[:, None].expand(-1, length, -1))

@@ -36,6 +36,8 @@ class Committed:
     @classmethod
     def of(cls, contents: Contents) -> Committed:
         stored: dict[str, Any] = dict(contents)
+        if "exact" not in stored:  # as written by 0.1, which always tracked
+            stored |= {"exact": torch.zeros_like(stored["steps"]), "misfit": torch.zeros_like(stored["drift"])}
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))

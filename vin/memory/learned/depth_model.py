@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import PinholeCamera
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.odometry import Belief, rescaled
+from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.sighting import Shortlist, Sighting
 
 _LEAST_WOBBLE, _FIRST_WOBBLE, _SENSOR_WOBBLE, _MOST_WOBBLE = 3e-4, 0.01, 0.02, 0.07
 _FIRST_JITTER = (1.0, 3.0, 3.0, 3.0)  # radians and metres, per unit of relative depth noise
-_MOST_WARP, _MOST_RANGE_WARP = 0.04, 0.006  # of a picture's depth, and of a scan's
 _HARMLESS_WARP, _DISTRUST_PER_WARP = 0.004, 25.0
 _GOOD_ODOMETRY = 0.025  # metres over a metre
 _RATE = 0.4  # the share of the way that an estimate moves at each commit
@@ -36,21 +35,22 @@ def shared_variance(chunk: Chunk, belief: Belief) -> tuple[Tensor, Tensor]:
     seen, measured = chunk.pixels(), chunk.nearest > 0
     noise = (seen.noise / seen.depth).where(measured & (seen.depth > 0), torch.nan).nanmedian(-1).values.nan_to_num(0.0)
     own = bent = noise[..., None] * belief.jitter.exp()[:, None]
-    if isinstance(chunk.camera, PinholeCamera):
+    if sensor_of(chunk.camera).scales:
         # Under poor odometry it is more likely the map that is off, and distrust would only make that worse.
         good_odometry = 1 / (1 + (belief.noise()[:, 1:].mean(1) / _GOOD_ODOMETRY) ** 6)
         bent = own + (_DISTRUST_PER_WARP * good_odometry * (belief.warp - _HARMLESS_WARP).relu())[:, None, None]
-        bent = bent + _SENSOR_WOBBLE * (_wobble(belief)[:, None, None] / _SENSOR_WOBBLE) ** 5
+        bent = bent + _SENSOR_WOBBLE * (wobble(belief)[:, None, None] / _SENSOR_WOBBLE) ** 5
     lengths = noise.new_tensor(_FIRST_JITTER).double()
     return (own * lengths).square(), (bent * lengths).square()
 
 
 def is_metric(belief: Belief) -> Tensor:
     """``[B]``: whether the depth is a sensor's, and good enough to close loops with."""
-    return _wobble(belief) < _SENSOR_WOBBLE
+    return wobble(belief) < _SENSOR_WOBBLE
 
 
-def _wobble(belief: Belief) -> Tensor:
+def wobble(belief: Belief) -> Tensor:
+    """``[B]``: the spread of the log of a frame's depth scale."""
     return _FIRST_WOBBLE * belief.wobble.exp()
 
 
@@ -69,7 +69,7 @@ def eliminate_scale(
     information: Tensor, gradient: Tensor, scale: Tensor, belief: Belief
 ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
     """Normal equations of each frame's pose alone, and the function from a step of that pose to the new log scale."""
-    prior = _wobble(belief)[:, None] ** -2
+    prior = wobble(belief)[:, None] ** -2
     own, shared, pull = information[..., 4, 4] + prior, information[..., :4, 4], gradient[..., 4] + prior * scale
     ratio = shared / own[..., None]
 
@@ -82,7 +82,7 @@ def eliminate_scale(
 
 @torch.no_grad()
 def revise_depth(
-    belief: Belief, cells: Shortlist, sighting: Sighting, scale: Tensor, frames: Tensor, pictures: bool
+    belief: Belief, cells: Shortlist, sighting: Sighting, scale: Tensor, frames: Tensor, most_warp: float
 ) -> Belief:
     """Learn from the ``frames`` ``[B, L]`` of a tracked chunk how far their depth was off."""
     # A network's scale changes from frame to frame; a scale that only makes up for a bent map does not.
@@ -92,7 +92,7 @@ def revise_depth(
     seen, tracked = sighting.seen, jumps.isfinite().sum(1) >= 3
     variance = jumps.nanmedian(1).values.nan_to_num(0.0) / (2 * 0.6745**2)
     variance = torch.lerp((2 * belief.wobble).exp(), variance / _FIRST_WOBBLE**2, _RATE * tracked.to(scale))
-    wobble = (variance.log() / 2).clamp(*(math.log(x / _FIRST_WOBBLE) for x in (_LEAST_WOBBLE, _MOST_WOBBLE)))
+    spread = (variance.log() / 2).clamp(*(math.log(x / _FIRST_WOBBLE) for x in (_LEAST_WOBBLE, _MOST_WOBBLE)))
 
     near = frames[..., None] & sighting.valid & (seen.measured > 0) & (sighting.distance.abs() < 0.08 * seen.depth)
 
@@ -101,7 +101,6 @@ def revise_depth(
 
     expected, squared_depth = sighting.variance + cells.variance, seen.depth.square()
     excess = typical(sighting.distance.square() / squared_depth) / 0.6745**2 - typical(expected / squared_depth)
-    most = _MOST_WARP if pictures else _MOST_RANGE_WARP
     rate = (frames.sum(1) / belief.steps.clamp_min(1)).clamp(_RATE, 1)
-    warp = (belief.warp.square() + rate * excess.nan_to_num(0.0)).clamp(0, most**2).sqrt()
-    return belief._replace(wobble=wobble, warp=warp)
+    warp = (belief.warp.square() + rate * excess.nan_to_num(0.0)).clamp(0, most_warp**2).sqrt()
+    return belief._replace(wobble=spread, warp=warp)

@@ -4,27 +4,29 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from vin.geometry import PinholeCamera
+from vin.geometry import PinholeCamera, yaw_pose
 from vin.geometry.solver import full_precision
-from vin.memory.learned.chunk import as_rigid, level
+from vin.memory.learned.chunk import carry, level
 from vin.memory.records import Frames
 from vin.memory.state import MemoryState
 from vin.modules.encoder import FeatureEncoder
-from vin.modules.surface import estimate_surface, guess_missing
+from vin.modules.surface import drop_flying_pixels, estimate_surface, guess_missing
+from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
 
 
 def find_home(frames: Frames, state: MemoryState) -> Tensor:
     """Odometry-from-home, ``[B, 4]``. The map starts at the first camera, wherever the odometry's origin is."""
     known, poses = state.contents.get("home"), frames.odom_from_camera
-    if poses.shape[1] == 0:
-        assert isinstance(known, Tensor)
+    if isinstance(known, Tensor) and (poses.shape[1] == 0 or state.frames_seen.all()):
         return known
     first = level(poses.take(frames.mask.byte().argmax(1, keepdim=True))[:, 0]).detach()
     return first if not isinstance(known, Tensor) else first.where((state.frames_seen == 0)[:, None], known)
 
 
-def encode(encoder: FeatureEncoder, frames: Frames, home: Tensor, state: MemoryState) -> Table:
+def encode(
+    encoder: FeatureEncoder, head: SurfaceHead | None, frames: Frames, home: Tensor, state: MemoryState
+) -> Table:
     """The frames as rows of the pending table."""
     pending, dtype = state.contents.get("pending"), next(encoder.parameters()).dtype
     if frames.mask.shape[1] == 0:
@@ -38,14 +40,17 @@ def encode(encoder: FeatureEncoder, frames: Frames, home: Tensor, state: MemoryS
     depth = interpolate(frames.depth.to(dtype), size, mode="nearest-exact")
     camera = frames.camera.resized(size[1], size[0]).to(dtype)
     with full_precision(depth):
+        depth = drop_flying_pixels(depth, camera) if camera.height > 1 else depth
         surface = estimate_surface(depth, camera)
         if frames.depth_confidence is not None:
             confidence = interpolate(frames.depth_confidence.detach().to(dtype), size, mode="nearest-exact")
             surface = surface._replace(noise=surface.noise / confidence.clamp(1e-3, 1).sqrt())
+        if head is not None:
+            surface = head(surface, frames.appearance.to(dtype), camera)
         if encoder.keep_input:
             surface = guess_missing(surface)
     features = encoder(frames.appearance.to(dtype), depth, surface.normal)
-    odometry = (as_rigid(home.double()).inverse()[:, None] @ frames.odom_from_camera.to(torch.float64)).tensor()
+    odometry = carry(yaw_pose.invert(home.double()), frames.odom_from_camera.to(torch.float64)).tensor()
     odometry = odometry.where(frames.mask[..., None], 0).to(dtype)
     columns = {**surface._asdict(), "features": features}
     columns |= {"odometry": odometry, "pose": odometry, "scale": torch.zeros_like(odometry[..., 0])}

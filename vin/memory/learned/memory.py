@@ -14,15 +14,17 @@ from vin.errors import InputError
 from vin.geometry import Camera, PoseTW, yaw_pose
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, collect, select
-from vin.memory.learned.chunk import Chunk, as_rigid, level
+from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.closure import Closer
 from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric
 from vin.memory.learned.edges import link_step
 from vin.memory.learned.encoding import encode, find_home
+from vin.memory.learned.odometry import NEGLIGIBLE, OdometryModel
 from vin.memory.learned.reading import Reader
 from vin.memory.learned.schedule import Schedule
-from vin.memory.learned.tracking import Track, Tracker
+from vin.memory.learned.sensors import sensor_of
+from vin.memory.learned.tracking import Matcher, Track, Tracker
 from vin.memory.learned.writing import Writer
 from vin.memory.records import Frames, Queries, View
 from vin.memory.state import MemoryState
@@ -30,6 +32,7 @@ from vin.modules.cells import move
 from vin.modules.directions import check_basis
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
+from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table, take_rows
 
 HEADS = ("match", "odometry", "edge", "write", "erase", "shape")
@@ -69,6 +72,9 @@ class LearnedMemory(Memory):
         gauge_start: Start closures from the two-view gauge.
         pose_graph: Spread a closure over the graph. Otherwise only the nearest places move.
         erase: Let rays remove what they pass through.
+        pose_tolerance: Metres. Odometry that on average fits the map this closely, as a SLAM system's output does,
+            is taken as it is; a radian counts as 3 m. With 0, every frame is tracked.
+        surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -99,6 +105,8 @@ class LearnedMemory(Memory):
         gauge_start: bool = True,
         pose_graph: bool = True,
         erase: bool = True,
+        pose_tolerance: float = 0.0,
+        surface_widths: Sequence[int] = (),
     ) -> None:
         super().__init__()
         _check_settings(self.settings)
@@ -112,13 +120,15 @@ class LearnedMemory(Memory):
         self.measured_at = channels if self.encoder.keep_input else None
         stored = self.encoder.out_channels
         self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
-        self.tracker = Tracker(matches, learned["match"], learned["odometry"])
+        matcher, odometry = Matcher(learned["match"], bool(surface_widths)), OdometryModel(learned["odometry"])
+        self.tracker = Tracker(matcher, odometry, matches, pose_tolerance, appearance == "labels")
         self.step_edge = Head(3, 2, learned["edge"])
         self.closer = Closer(matches, local_radius, gauge_start, learned["edge"])
         self.writer = Writer(cell_size, lmax, erase, learned["write"], learned["erase"], self.measured_at)
         self.reader = Reader(
             stored, channels, appearance, self.measured_at, lmax, samples, softness, decoder_widths, learned["shape"]
         )
+        self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
         if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
@@ -131,7 +141,7 @@ class LearnedMemory(Memory):
     def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
         assert queries.camera is not None
         home = find_home(frames, state)
-        arriving = encode(self.encoder, frames, home, state)
+        arriving = encode(self.encoder, self.surface, frames, home, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
             schedule = Schedule(
@@ -155,13 +165,13 @@ class LearnedMemory(Memory):
                     image = self._render(committed, chunk, track, time, target, queries.camera.take(slots))
                     renderings.append((slots, due, View(image)))
                 if index in schedule.last_chunks:
-                    pending = rows.update(pose=track.causal.tensor(), scale=track.scale).where(
-                        schedule.last_chunk == index, pending
-                    )
+                    rows = rows.update(pose=track.causal.tensor(), scale=track.scale)
+                    is_first = index == min(schedule.last_chunks)
+                    pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if index < schedule.chunks - 1:
                     odometry, items = PoseTW(rows["odometry"][:, -1]), index < schedule.last_chunk
                     committed = self._commit(committed, chunk, odometry, track, items, recognition)
-            poses = as_rigid(home)[:, None] @ PoseTW.cat(believed, 1).take(schedule.moments).to(home.dtype)
+            poses = carry(home, PoseTW.cat(believed, 1).take(schedule.moments).to(home.dtype))
             contents = committed.contents(None if schedule.chunks > 1 else state.contents.get("cells"))
 
         view = collect(renderings, queries, state)
@@ -191,13 +201,12 @@ class LearnedMemory(Memory):
         return Committed.empty(cells.map(lambda x: torch.zeros_like(x[:, :1])), (_VARIANTS, _DESCRIPTOR)), pending
 
     def _track(self, committed: Committed, chunk: Chunk, rows: Table, moved: bool, commits: bool) -> Track:
-        guess = as_rigid(committed.correction)[:, None] @ PoseTW(rows["odometry"]) if moved else PoseTW(rows["pose"])
+        guess = carry(committed.correction, PoseTW(rows["odometry"])) if moved else PoseTW(rows["pose"])
         if self.trust_poses or not moved or rows.rows == 0:
             return Track(guess, guess, rows["scale"], torch.zeros_like(rows.mask), committed.belief)
         cells = committed.cells.keep(committed.atlas.near(self.local_radius).gather(1, committed.cells["owner"]))
-        return self.tracker(
-            self._measured(cells), chunk.warped(committed.belief.warp), guess, committed.pose, committed.belief, commits
-        )
+        belief = committed.belief.primed(sensor_of(chunk.camera))
+        return self.tracker(self._measured(cells), chunk.warped(belief.warp), guess, committed.pose, belief, commits)
 
     def _measured(self, cells: Table) -> Table:
         """Without the cells whose depth was guessed, which would only mislead an alignment."""
@@ -250,12 +259,13 @@ class LearnedMemory(Memory):
                 proposing,
                 self.tracker.matcher,
                 track.belief.warp,
+                NEGLIGIBLE * self.tracker.tolerance * self.tracker.takes_odometry(track.belief),
                 self.pose_graph,
             )
             if closed is not None:
                 bent = yaw_pose.compose(closed.places["anchor"], yaw_pose.invert(atlas.places["anchor"]))
                 cells, atlas = move(cells, take_rows(bent, cells["owner"])), closed
-                poses = as_rigid(take_rows(bent, atlas.current))[:, None] @ poses
+                poses = carry(take_rows(bent, atlas.current), poses)
 
         local = cells.mask & atlas.near(self.local_radius).gather(1, cells["owner"])
         cells = self.writer(cells, local, chunk, poses, atlas.current)
@@ -283,4 +293,8 @@ def _check_settings(settings: dict[str, Any]) -> None:
         raise InputError(f"constant_heads: got {sorted(unknown)}; the heads are {', '.join(HEADS)}")
     if not settings["decoder_widths"] or min(settings["decoder_widths"]) < 1:
         raise InputError(f"decoder_widths: got {settings['decoder_widths']}; it needs one or more positive numbers")
+    if min(settings["surface_widths"], default=1) < 1:
+        raise InputError(f"surface_widths: got {settings['surface_widths']}; it needs positive numbers, or none")
+    if not 0 <= settings["pose_tolerance"] < math.inf:
+        raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")

@@ -9,11 +9,15 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import yaw_pose
+from vin.memory.learned.sensors import Sensor
+from vin.memory.learned.sighting import LEVER
 from vin.modules.head import Head
 
 # The noise over a metre or radian of motion, in yaw, forward, sideways and up.
 _FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = (0.05, 0.2, 0.08, 0.08), 2e-4, 0.6
 _REMEMBERED_STEPS = 30  # by the estimate of the noise
+_SLOWEST_TRUST = 0.02  # the least share of the way that the mean misfit moves at a commit
+NEGLIGIBLE = 5.0  # tolerances, by which exact poses may be off at times
 _BIAS_KEPT = 0.995  # of its evidence, at each commit
 
 
@@ -28,10 +32,22 @@ class Belief(NamedTuple):
     conflict: Tensor  # [B], of the committed frame with the map before it
     wobble: Tensor  # [B], the log of the spread of a frame's depth scale, over the first guess at it
     warp: Tensor  # [B], the relative error of depth beyond that and its noise
+    misfit: Tensor  # [B, 4], the running mean of the turn and shift that the map asks of the odometry
+    exact: Tensor  # [B], 1 until that has once passed the tolerance
 
     @classmethod
     def empty(cls, like: Tensor) -> Belief:
-        return cls(*(like.new_zeros(len(like), *shape) for shape in ((4, 4), (4,), (2, 6), (), (4,), (), (), ())))
+        shapes = (4, 4), (4,), (2, 6), (), (4,), (), (), (), (4,), ()
+        return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
+
+    def primed(self, sensor: Sensor) -> Belief:
+        """With the first guesses for ``sensor`` in the items that have seen nothing."""
+        fresh = self.steps == 0
+        return self._replace(
+            drift=self.drift.masked_fill(fresh[:, None], sensor.drift),
+            jitter=self.jitter.masked_fill(fresh[:, None], sensor.jitter),
+            exact=self.exact.masked_fill(fresh, 1.0),
+        )
 
     def noise(self) -> Tensor:
         """The odometry's standard deviation over a metre or radian of motion, ``[B, 4]``."""
@@ -78,6 +94,20 @@ class OdometryModel(nn.Module):
         correction = self.noise(torch.cat([motion, known[:, None].expand(-1, steps.shape[1], -1)], -1))
         noise = steps.new_tensor(_FIRST_NOISE) * (belief.drift[:, None] + correction).exp()
         return noise * (turned + walked + 0.02).sqrt()[..., None]
+
+
+def extent(change: Tensor) -> Tensor:
+    """The metres by which a turn and a shift ``[..., 4]`` move what a camera sees."""
+    return LEVER * change[..., 0].abs() + change[..., 1:].norm(dim=-1)
+
+
+def revise_trust(belief: Belief, misfit: Tensor, tolerance: float) -> Belief:
+    """Average in the odometry's ``misfit`` ``[B, 4]``. Drift keeps its sign, and the jitter of exact poses cancels."""
+    misfit = misfit.to(belief.misfit)
+    bounded = misfit * (NEGLIGIBLE * tolerance / extent(misfit).clamp_min(1e-9)).clamp_max(1)[:, None]
+    rate = (6 + belief.steps[:, None] / 16).reciprocal().clamp_min(_SLOWEST_TRUST)
+    misfit = belief.misfit.lerp(bounded, rate)
+    return belief._replace(misfit=misfit, exact=belief.exact * (extent(misfit) < tolerance))
 
 
 def rescaled(log_spread: Tensor, found: Tensor, expected: Tensor, belief: Belief, frames: Tensor) -> Tensor:

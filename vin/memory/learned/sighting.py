@@ -9,21 +9,50 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
-from vin.geometry import AngularCamera, PoseTW, land
+from vin.geometry import AngularCamera, Camera, PoseTW
+from vin.geometry.cameras import Projection
 from vin.memory.learned.chunk import Chunk, Pixels
 from vin.modules.cells import maturity
 from vin.modules.table import Table, take_rows
 
 CUES = 10
+LEVER = 3.0  # metres; at this range an error in yaw counts as much as one in position
 _HIDDEN = 0.5  # metres behind the measured surface, beyond a tenth of its depth
+_NEAREST = 0.05  # metres
 _LEAST_COSINE = 0.15
 _UNLIKE = 0.6
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
     # Summing over a last axis of three is several times slower on a CPU.
-    product = first * second
-    return product[..., 0] + product[..., 1] + product[..., 2]
+    x, y, z = (first * second).unbind(-1)
+    return x + y + z
+
+
+def in_camera(position: Tensor, normal: Tensor, map_from_camera: PoseTW, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Points and normals ``[..., M, 3]`` as cameras ``[...]`` would measure them, whose depth needs a ``scale``."""
+    rotation = map_from_camera.R
+    position = (position - map_from_camera.t[..., None, :]) @ rotation
+    return position if scale is None else position / scale[..., None, None], normal @ rotation
+
+
+class Fall(NamedTuple):
+    """Where points fall in their frames, ``[B, L, M]``."""
+
+    pixel: Tensor  # some pixel, even where it is not inside
+    inside: Tensor
+    at: Projection
+
+
+@torch.no_grad()
+def fall(position: Tensor, camera: Camera) -> Fall:
+    at = camera.project(position)
+    across, down = at.column.round(), at.row.round()
+    if isinstance(camera, AngularCamera) and camera.wraps:
+        across = across % camera.width
+    column, row = across.clamp(0, camera.width - 1), down.clamp(0, camera.height - 1)
+    inside = (column == across) & (row == down) & (at.depth > _NEAREST)
+    return Fall(column.add_(row, alpha=camera.width).nan_to_num_().long(), inside, at)
 
 
 def thin_out(wanted: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
@@ -53,7 +82,9 @@ class Shortlist(NamedTuple):
 def shortlist(cells: Table, chunk: Chunk, map_from_camera: PoseTW, limit: int | None = None) -> Shortlist:
     """Up to ``limit`` cells per frame that are in its view and not well behind what it measured."""
     with torch.no_grad():
-        pixel, depth, visible = land(cells["position"], chunk.camera, map_from_camera, cells.mask)
+        local = (cells["position"][:, None] - map_from_camera.t[:, :, None]) @ map_from_camera.R
+        pixel, inside, (*_, depth) = fall(local, chunk.camera)
+        visible = inside & cells.mask[:, None]
         # Alignment has no use for guessed depth.
         measured = (chunk.depth if limit is None else chunk.depth * (chunk.nearest > 0)).gather(2, pixel)
         index, mask = thin_out(visible & (measured > 0) & (depth < 1.1 * measured + _HIDDEN), limit)
@@ -105,60 +136,46 @@ def sight(
 
     ``scale`` ``[B, L]`` is the factor that would make each frame's depth true.
     """
-    camera, rotation = chunk.camera, map_from_camera.R
-    position, normal = (cells.position - map_from_camera.t[:, :, None]) @ rotation, cells.normal @ rotation
-    if scale is not None:
-        position = position / scale[..., None, None]
-    with torch.no_grad():
-        column, row, depth = camera.project(position)
-        across, down = (column + 0.5).floor(), (row + 0.5).floor()
-        inside = cells.mask & (depth > 0.05) & (down >= 0) & (down < camera.height)
-        next_to = across + (column - across).sign()
-        if isinstance(camera, AngularCamera) and camera.wraps:
-            across, next_to = across % camera.width, next_to % camera.width
-        inside &= (across >= 0) & (across < camera.width)
-        pixel = (down * camera.width + across).where(inside, 0).long()
-        neighbour = (down * camera.width + next_to.clamp(0, camera.width - 1)).where(inside, 0).long()
-        off_centre = torch.hypot(column - column.round(), row - down).where(inside, 0)
+    camera = chunk.camera
+    position, normal = in_camera(cells.position, cells.normal, map_from_camera, scale)
+    pixel, inside, (column, row, depth) = fall(position, camera)
     seen = chunk.pixels(pixel)
     offset = seen.point - position
     # With the mean of the two normals the distance is zero on any circle, and not on planes alone.
     distance = dot(normal + seen.normal, offset) / 2
     with torch.no_grad():
-        valid = inside & (seen.depth > 0)
-        facing = -dot(normal, position) * (dot(position, position) + 1e-12).rsqrt()
-        cosine, bend = facing.clamp_min(_LEAST_COSINE), (2 - 2 * dot(normal, seen.normal)).clamp_min(0)
-        gap, beside_gap = seen.depth - depth, chunk.nearest.gather(2, neighbour) - depth
-        stretch = seen.footprint / cosine
-        along = (dot(offset, offset) - distance.square() - 9 * seen.noise.square()).maximum((off_centre * stretch) ** 2)
-        twist = 0.04 * bend + 0.003 * (seen.detail < seen.footprint) + 1e-4  # of the normals; worst at outlines
-        variance = (seen.noise * cosine.clamp_min(0.3)).square() + twist * along
-        leeway = slack * (1 + depth.clamp_min(0) / 3)
-        slop = cells.variance + (0.25 * cells.size).square() + leeway.square()
-        margin = 3 * (seen.noise.square() + slop).sqrt()
-        allowed = 0.7 * stretch + margin + leeway / cosine
-        misfit = (
-            distance.square() / (9 * ((seen.noise * cosine.clamp_min(0.3)).square() + slop)) + (gap / allowed).square()
-        )
-        agreement = (valid & (facing > -0.1) & (bend < 2)) / (1 + misfit.square().square())
-        margin = margin + 0.01 * seen.depth
-        passed = (
-            torch.minimum(torch.minimum(seen.nearest - depth, beside_gap), 2 * dot(seen.normal, offset).abs())
-            / margin
-            * valid
-        )
-        beside = gap.abs() > 0.4 * cells.size + 3 * seen.noise
-        unlike = (seen.features - cells.features).square().sum(-1).clamp_max(9).sqrt()
-        cues = [
-            (seen.noise / seen.footprint).log() / 2,
-            (seen.footprint / cells.size).log(),
-            facing,
-            bend.sqrt(),
-            unlike,
-        ]
-        cues += [torch.asinh(gap / allowed), torch.asinh(beside_gap / allowed), 2 * off_centre]
-        packed_cues = torch.cat([torch.stack(cues, -1), cells.history], -1)
+        valid, aside = cells.mask & inside & (seen.depth > 0), column - column.round()
+        off_centre = aside.hypot(row - row.round())
+        facing = dot(normal, position).mul_(dot(position, position).add_(1e-12).rsqrt_()).neg_()
+        cosine, bend = facing.clamp_min(_LEAST_COSINE), dot(normal, seen.normal).mul_(-2).add_(2).clamp_min_(0)
+        gap, beside_gap = seen.depth - depth, seen.to_right.where(aside > 0, seen.to_left) - depth
+        stretch, squared, noise = seen.footprint / cosine, distance.square(), seen.noise.square()
+        along = dot(offset, offset).sub_(squared).sub_(noise, alpha=9).maximum((off_centre * stretch).square_())
+        twist = (0.04 * bend).add_(seen.detail < seen.footprint, alpha=0.003).add_(1e-4)  # worst at outlines
+        across = noise * cosine.clamp_min(0.3).square_()
+        variance = across.addcmul(twist, along)
+        leeway = depth.clamp_min(0).mul_(slack / LEVER).add_(slack)
+        slop = cells.variance.addcmul(cells.size, cells.size, value=1 / 16).addcmul_(leeway, leeway)
+        margin = (noise + slop).sqrt_().mul_(3)
+        allowed = margin.add(stretch, alpha=0.7).addcdiv_(leeway, cosine)
+        gaps = torch.stack([gap, beside_gap], -1).div_(allowed[..., None])
+        misfit = gaps[..., 0].square().addcdiv_(squared, across.add_(slop), value=1 / 9)
+        agreement = (valid & (facing > -0.1) & (bend < 2)) / misfit.square_().square_().add_(1)
+        passed = (seen.nearest - depth).minimum(beside_gap).minimum(dot(seen.normal, offset).abs_().mul_(2))
+        passed = passed.div_(margin.add_(seen.depth, alpha=0.01)).mul_(valid)
+        beside = gap.abs() > (0.4 * cells.size).add_(seen.noise, alpha=3)
+        unlike = (seen.features - cells.features).norm(dim=-1).clamp_max_(3)
+        sizes = (seen.noise / seen.footprint).log_().div_(2), (seen.footprint / cells.size).log_()
+        cues = torch.stack([*sizes, facing, bend.sqrt_(), unlike], -1)
+        packed_cues = torch.cat([cues, gaps.asinh_(), 2 * off_centre[..., None], cells.history], -1)
     return Sighting(pixel, seen, valid, distance, variance, leeway, agreement, beside, passed, unlike, packed_cues)
+
+
+def jacobian(cells: Shortlist, pivot: Tensor, by_scale: bool) -> Tensor:
+    """Of the cells' distances, ``[B, L, M, 4 or 5]``: by a turn about ``pivot`` ``[B, L, 3]``, a shift, and a scale."""
+    arm, normal = (cells.position - pivot[:, :, None]).detach(), cells.normal.detach()
+    stretch = [dot(arm, normal)[..., None]] if by_scale else []
+    return torch.cat([torch.linalg.cross(arm, normal)[..., 2:], normal, *stretch], -1)
 
 
 def per_pixel(values: Tensor, sighting: Sighting, chunk: Chunk) -> Tensor:

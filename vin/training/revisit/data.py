@@ -62,9 +62,10 @@ class RevisitData(LightningDataModule):
             episode = disturb(clips.to(device), sampler.source.augment, draws, has_odometry.to(device))
         return ask(batch.source, episode, sampler.source, draws)
 
-    def example(self, source: str, device: torch.device) -> Batch:
+    def example(self, source: str, device: torch.device | str = "cpu") -> Batch:
         """One walk from ``source``, the same every time."""
-        return self.transfer_batch_to_device(_order(source, self.samplers[source], 1, self.settings.seed), device)
+        order = _order(source, self.samplers[source], 1, self.settings.seed)
+        return self.transfer_batch_to_device(order, torch.device(device))
 
 
 class Orders(Dataset[Order | InputError]):

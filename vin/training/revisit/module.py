@@ -39,7 +39,7 @@ class RevisitExperiment(Experiment):
     settings: RevisitSettings
 
     def __init__(self, data: RevisitData, memory: Memory | None = None) -> None:
-        examples = {name: data.example(name, torch.device("cpu")).episode for name in data.samplers}
+        examples = {name: data.example(name).episode for name in data.samplers}
         memory = build_memory(data.settings, next(iter(examples.values()))) if memory is None else memory
         super().__init__(memory.train(), data.settings)
         describe(memory)  # settings that cannot be saved are refused now, and not at the first checkpoint

@@ -243,3 +243,18 @@ class RefitSettings(RevisitSettings):
         super().__post_init__()
         for name in ("batches", "views"):
             require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+
+
+@dataclass
+class SurfaceSettings(RevisitSettings):
+    """Train a learned memory's surface head alone, on single frames whose true depth is known.
+
+    Args:
+        widths: The head's channels at each scale, if the memory has none yet.
+    """
+
+    widths: list[int] = field(default_factory=lambda: [32, 48, 48, 64])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(min(self.widths, default=0) >= 1, "widths", self.widths, "one or more positive numbers")
