@@ -1,5 +1,6 @@
 # The image encoder, shipped as learned-places-images after training on Nordland.
 # Give the folders: --images.reference summer --images.query winter
+# With the backbone extra, add: --images.backbone facebook/dinov2-small
 experiment: places
 batch: 32
 images:

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from vin.errors import InputError
 
 _LANDSCAPE_DEFAULTS = {"seed": 20260919, "landscapes": 20, "weights": "learned-places"}
-_IMAGE_DEFAULTS = {"reference": None, "query": None, "tolerance": 0, "last": None, "weights": "learned-places-images"}
+_IMAGE_DEFAULTS = {
+    "reference": None,
+    "query": None,
+    "tolerance": 0,
+    "last": None,
+    "backbone": None,
+    "weights": "learned-places-images",
+}
 _LEAST = {"seed": 0, "landscapes": 1, "tolerance": 0, "last": 1}
 
 
@@ -22,6 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     real.add_argument("--query", metavar="DIR", help="the images to recognise")
     real.add_argument("--tolerance", type=int, metavar="N", help="an answer N frames off is right (default: 0)")
     real.add_argument("--last", type=int, metavar="N", help="use only the last N references and their queries")
+    real.add_argument(
+        "--backbone",
+        metavar="NAME_OR_DIR",
+        help="add a pretrained DINOv2: facebook/dinov2-small for the shipped weights (needs vin-memory[backbone])",
+    )
     return parser
 
 

@@ -36,6 +36,7 @@ class ImageSettings:
         share: Only this first share of the route is used. The closing exam asks about the rest.
         validation: The last part of that share, which is held out to validate on.
         cell: Pixels along a cell of the encoder: 2, or 4 for a coarser one. A run whose config names none has 4.
+        backbone: The name or folder of a pretrained DINOv2, whose projection is fitted after the encoder is trained.
     """
 
     reference: str | None = None
@@ -43,6 +44,7 @@ class ImageSettings:
     share: float = 0.6
     validation: float = 0.15
     cell: int = 4
+    backbone: str | None = None
 
     def __post_init__(self) -> None:
         for name, folder in (("reference", self.reference), ("query", self.query)):
@@ -76,6 +78,7 @@ def main(argv: Sequence[str]) -> None:
     from vin.cli import eval_places
     from vin.data.image_folders import list_images, read_traversals
     from vin.modules.aerial.heads import AerialHeads
+    from vin.modules.place_backbone import Backbone
     from vin.modules.place_images import ImagePlaces
     from vin.modules.place_weights import WEIGHTS_FILE, save_place_weights
     from vin.training.experiment import Experiment
@@ -83,6 +86,9 @@ def main(argv: Sequence[str]) -> None:
     from vin.training.places import LandscapeExperiment
     from vin.training.runs import fit, keep_earlier
 
+    # Loaded first, so that a wrong name costs no training.
+    name = settings.images.backbone if settings.images else None
+    backbone = None if name is None else Backbone(name)
     torch.manual_seed(settings.seed)
     experiment: Experiment
     if images := settings.images:
@@ -92,6 +98,7 @@ def main(argv: Sequence[str]) -> None:
         model = ImagePlaces(cell=images.cell)
         experiment = ImageExperiment(model, settings, traversals, settings.batch, images.validation)
         unseen = [f"--reference={images.reference}", f"--query={images.query}", f"--last={count - used}"]
+        unseen += [] if name is None else [f"--backbone={name}"]
         exam = unseen if used < count else []
     else:
         sizes = settings.landscapes
@@ -99,6 +106,9 @@ def main(argv: Sequence[str]) -> None:
         exam = [f"--landscapes={sizes.exam}"]
     folder = fit(experiment)
     if experiment.trainer.is_global_zero:
+        if backbone is not None and isinstance(experiment, ImageExperiment):
+            print(f"Fitting the projection of {name}")
+            experiment.add_backbone(backbone)
         weights = keep_earlier(folder / WEIGHTS_FILE)
         save_place_weights(experiment.model, weights)
         print(f"Wrote {weights}")

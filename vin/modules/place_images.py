@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 
+from vin.modules.place_backbone import Backbone
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
 from vin.modules.place_encoder import ImageEncoder
 
@@ -16,6 +18,7 @@ _REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and a
 _IMAGES_AT_ONCE = 256
 _NEUTRAL = 0.1  # the score that is evidence neither for a place nor against it
 _NEIGHBOURS = 20
+_SURE = 0.14  # with a backbone, the best cosine at which the matches count for half
 
 
 class _Scored(nn.Module):
@@ -34,11 +37,12 @@ class ImagePlaces(nn.Module):
 
     Args:
         cell: That of the `ImageEncoder`. `load_place_weights` sets it to the file's.
+        backbone: A pretrained network, whose descriptor joins the encoder's.
     """
 
-    def __init__(self, shortlist: int = 12, cell: int = 2) -> None:
+    def __init__(self, shortlist: int = 12, cell: int = 2, backbone: Backbone | None = None) -> None:
         super().__init__()
-        self.shortlist, self.encoder = shortlist, ImageEncoder(cell)
+        self.shortlist, self.encoder, self.backbone = shortlist, ImageEncoder(cell), backbone
         weights = {"appearance": 30.0, "features": 90.0}
         self.belief = PlaceCompatibility({name: _Scored() for name in weights}, weights, _NEUTRAL)
         self.belief.requires_grad_(False)
@@ -63,21 +67,30 @@ class ImagePlaces(nn.Module):
         # The more the light differs, the more matches it takes to outweigh the descriptor.
         change = (_light(queries) - _light(references)[likeliest]).square().mean(1).sqrt()
         trust = (most / (0.03 + 0.3 * change).clamp(max=0.2)).clamp(max=2)[:, None] ** 6
+        if self.backbone is not None:  # two descriptors that agree on a place are seldom wrong
+            trust = trust / (1 + (appearance.amax(1, keepdim=True).clamp(min=0) / _SURE) ** 4)
         channels = {"appearance": 5 * appearance * appearance.abs(), "features": _NEUTRAL + trust * excess}
         return self.belief(channels, dict.fromkeys(channels, references[None]), listed)
 
+    @torch.no_grad()
     def compare(self, queries: Tensor, references: Tensor) -> Tensor:
-        """The cosines ``[Q, P]`` of descriptors, less what the references have in common.
+        """The cosines ``[Q, P]`` of descriptors, less what the references have in common."""
+        cosine = _compare(self.describe, queries, references)
+        if self.backbone is None:
+            return cosine
+        # The backbone's cosines are two thirds of the encoder's, so this sum keeps their scale.
+        return 0.5 * cosine + 0.75 * _compare(partial(_in_parts, self.backbone), queries, references)
 
-        A reference that resembles many others would attract queries that show none of them, so it is marked down.
-        """
-        stored = self.describe(references)
-        common = stored.sum(0) / (len(stored) + 8)  # a handful of references says little about what is common
-        stored = normalize(stored.sub_(common), out=stored)
-        # The nearest two are the reference itself and, often, the same place again.
-        nearest = _in_parts(lambda x: (x @ stored.T).topk(min(_NEIGHBOURS + 2, len(stored))).values[:, 2:], stored)
-        cosine = _in_parts(lambda x: normalize(self.describe(x) - common) @ stored.T, queries)
-        return cosine - 0.5 * nearest.sum(1) / _NEIGHBOURS
+
+def _compare(describe: Callable[[Tensor], Tensor], queries: Tensor, references: Tensor) -> Tensor:
+    """A reference that resembles many others would attract queries that show none of them, so it is marked down."""
+    stored = describe(references)
+    common = stored.sum(0) / (len(stored) + 8)  # a handful of references says little about what is common
+    stored = normalize(stored.sub_(common), out=stored)
+    # The nearest two are the reference itself and, often, the same place again.
+    nearest = _in_parts(lambda x: (x @ stored.T).topk(min(_NEIGHBOURS + 2, len(stored))).values[:, 2:], stored)
+    cosine = _in_parts(lambda x: normalize(describe(x) - common) @ stored.T, queries)
+    return cosine - 0.5 * nearest.sum(1) / _NEIGHBOURS
 
 
 def _light(images: Tensor) -> Tensor:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from vin.errors import InputError
+from vin.modules.place_backbone import Backbone
 from vin.modules.place_encoder import ImageEncoder
 from vin.modules.place_images import ImagePlaces
 from vin.storage import load_versioned, save_versioned
@@ -20,8 +22,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_place_weights(model: nn.Module, path: str | Path) -> None:
-    weights = {name: x.cpu() for name, x in model.state_dict().items()}
-    settings = {"cell": model.encoder.cell} if isinstance(model, ImagePlaces) else {}
+    """Of a backbone, only the projection and a signature of the network are saved."""
+    weights = {name: x.cpu() for name, x in model.state_dict().items() if not name.startswith("backbone.")}
+    settings: dict[str, Any] = {"cell": model.encoder.cell} if isinstance(model, ImagePlaces) else {}
+    if isinstance(model, ImagePlaces) and model.backbone is not None:
+        settings["backbone"] = {"projection": model.backbone.projection.cpu(), "signature": model.backbone.signature()}
     save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights, **settings})
 
 
@@ -37,5 +42,22 @@ def load_place_weights(model: Model, name: str | Path) -> Model:
     cell = saved.get("cell", 4)  # version 1 had no other
     if isinstance(model, ImagePlaces) and model.encoder.cell != cell:
         model.encoder = ImageEncoder(cell).to(model.belief.threshold)
-    model.load_state_dict(saved["weights"])
+    weights = saved["weights"]
+    if isinstance(model, ImagePlaces) and model.backbone is not None:
+        projection = _projection(saved.get("backbone"), model.backbone, name)
+        weights |= model.backbone.state_dict(prefix="backbone.") | {"backbone.projection": projection}
+    model.load_state_dict(weights)
     return model.eval()
+
+
+def _projection(saved: dict[str, torch.Tensor] | None, backbone: Backbone, name: str | Path) -> torch.Tensor:
+    remedy = f"train with --images.backbone {backbone.name}"
+    if saved is None:
+        raise InputError(f"{name}: it was trained without a backbone; leave the backbone out, or {remedy}")
+    signature = backbone.signature()
+    if signature.shape != saved["signature"].shape or not signature @ saved["signature"] > 0.98:
+        raise InputError(
+            f"{name}: it was trained with another backbone than {backbone.name}; give that one "
+            f"(facebook/dinov2-small for the shipped weights), or {remedy}"
+        )
+    return saved["projection"]

@@ -8,6 +8,7 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate, normalize
 
 from vin.data.image_folders import Traversals
 from vin.errors import InputError
+from vin.modules.place_backbone import Backbone
 from vin.modules.place_encoder import local_contrast, local_mean
 from vin.modules.place_images import ImagePlaces
 from vin.training.config import RunSettings
@@ -51,6 +52,12 @@ class ImageExperiment(Experiment):
             return {}
         best = self.model(queries, references).log_prob[:, :-1].argmax(1).cpu()
         return {"recall_at_1": float((best == torch.arange(len(best))).float().mean())}
+
+    def add_backbone(self, backbone: Backbone) -> None:
+        """Fit ``backbone`` to the training pairs and give it to the trained model. No checkpoint holds it."""
+        references, queries = self.pairs
+        backbone.to(self.trainer.strategy.root_device).fit(references, queries, self.chance)
+        self.model.backbone = backbone.to(self.device)
 
     def _move(self, pairs: Tensor) -> Tensor:
         """Both images of a pair are mirrored, zoomed and shifted alike, which makes a new place, and then jittered."""

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize, unfold
 
 from vin.data.image_folders import Traversals, read_traversals
 from vin.exams.report import Interval, Report, share_interval
+from vin.modules.place_backbone import Backbone
 from vin.modules.place_encoder import local_mean
 from vin.modules.place_images import ImagePlaces
 from vin.modules.place_weights import load_place_weights
@@ -28,15 +29,26 @@ class Recall:
     interval: Interval | None
 
 
-def examine_images(report: Report, reference: str, query: str, tolerance: int, last: int | None, weights: str) -> None:
+def examine_images(
+    report: Report,
+    reference: str,
+    query: str,
+    tolerance: int,
+    last: int | None,
+    weights: str,
+    backbone: str | None = None,
+) -> None:
     """Score the model beside its controls, and write each query's answer to ``matches.jsonl``."""
-    model = load_place_weights(ImagePlaces(), weights)
+    model = load_place_weights(ImagePlaces(backbone=None if backbone is None else Backbone(backbone)), weights)
     images = read_traversals(reference, query, slice(-last if last else None, None))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     queries, references = images.queries.to(device), images.references.to(device)
     belief = model.to(device)(queries, references)
     scores = {"learned": belief.log_prob[:, :-1]}
     if (images.truth >= 0).any():
+        if backbone is not None:
+            model.backbone = None
+            scores["no backbone"] = model(queries, references).log_prob[:, :-1]
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             untrained = ImagePlaces(cell=model.encoder.cell).eval().to(device)
