@@ -1,6 +1,6 @@
-# Refits the decoder of a run of yard-drift.yaml. The result ships as learned-yard.
+# Refits the decoder of a run of yard-drift.yaml, or with --memory.start_from of yard-surface.yaml.
 experiment: decoder
-batches: 24
+batches: 20
 views: 128
 
 memory:
@@ -16,7 +16,8 @@ data:
       frames: 400
       steps_per_lap: [55, 330]
       exact_odometry_share: 0.15
-      exact_depth_share: 0.6
+      depth_noise: [0.004, 0.014]
+      exact_depth_share: 0.5
       push_share: 0.1
       kidnap_share: 0.0
     validation: {noise: 4, depth_noise: 0.01}
@@ -26,5 +27,5 @@ optimizer:
   lr: 0.003
 
 trainer:
-  max_steps: 3000
+  max_steps: 2500
   validations: 1

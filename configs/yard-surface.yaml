@@ -1,8 +1,8 @@
-# Gives a run of yard.yaml a head that mends noisy depth, and trains that alone.
+# Gives a run of yard-drift.yaml a head that mends noisy depth, and trains that alone.
 experiment: surface
 
 memory:
-  start_from: runs/yard
+  start_from: runs/yard-drift
 
 data:
   yard:

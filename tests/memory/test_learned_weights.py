@@ -1,11 +1,13 @@
 """What the shipped weights do, on small validation worlds."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.exams.revisit import PicturePaper, YardPaper, examine_yard, sit
-from vin.geometry import yaw_pose
+from vin.geometry import PoseTW, yaw_pose
 from vin.memory import load_memory
 from vin.memory.learned.chunk import level
 
@@ -67,6 +69,46 @@ def test_scans_correct_wheel_odometry():
         for poses in (load_memory("learned-laser")(episode.frames()).poses, episode.odom_from_camera)
     )
     assert ours < odometry / 5
+
+
+def office(**ranges):
+    return floor_plans(2, 1, LaserRanges(frames=60, step=(0.12, 0.12), people=(0, 0), **ranges), stream="validation")
+
+
+@pytest.mark.parametrize("slip", ["reversed", "skid"])
+@torch.no_grad()
+def test_a_slip_of_the_wheels_is_tracked_through(slip):
+    episode = office(exact_odometry_share=1)
+    path = level(episode.world_from_camera)
+    steps = yaw_pose.between(path[:, :-1], path[:, 1:])
+    if slip == "reversed":
+        steps[:, 30:38, 1:] *= -1
+    else:
+        steps[:, 33, 0] += 0.35
+    reported = yaw_pose.compose(path[:, :1], yaw_pose.chain(steps))
+    slipped = replace(episode, odom_from_camera=PoseTW.level_camera(reported[..., 0], reported[..., 1:]))
+    assert pose_error(slipped.odom_from_camera, episode)[:, -1].min() > 0.3
+    memory = load_memory("learned-laser", pose_tolerance=0.0)
+    assert pose_error(memory(slipped.frames()).poses, episode)[:, -1].max() < 0.1
+
+
+@torch.no_grad()
+def test_poses_that_only_jitter_are_left_as_they_are():
+    episode = office(exact_odometry_share=1, pose_error=(0.01, 0.01))
+
+    def moved(**settings):
+        poses = load_memory("learned-laser", **settings)(episode.frames()).poses
+        return (poses.tensor() - episode.odom_from_camera.tensor()).abs().max()
+
+    assert moved() < 1e-4
+    assert moved(pose_tolerance=0.0) > 0.01
+
+
+def test_the_surface_head_earns_its_place_on_noisy_depth():
+    noisy, memory = paper(depth_noise=0.01, noise=4), load_memory("learned-yard")
+    with_head = examine_yard(memory, noisy).score
+    memory.surface = None
+    assert with_head > examine_yard(memory, noisy).score + 0.02
 
 
 def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():

@@ -5,7 +5,8 @@ import torch
 
 from vin.geometry import AngularCamera, PinholeCamera, yaw_pose
 from vin.modules.cells import merge, turn_moments, view_harmonics
-from vin.modules.surface import estimate_surface, guess_missing, relative_noise
+from vin.modules.surface import drop_flying_pixels, estimate_surface, guess_missing, relative_noise
+from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
 from vin.modules.unet import UNet, fill_holes
 
@@ -99,3 +100,27 @@ def test_a_correcting_network_still_learns_after_being_silenced():
         loss.backward()
         optimiser.step()
     assert loss < 0.1
+
+
+def test_flying_pixels_are_dropped_and_a_clean_thin_pole_is_kept():
+    camera, clean = PinholeCamera.from_fov(1.0, 24, 16), torch.full((1, 1, 16, 24), 4.0)
+    clean[..., :8], clean[..., 18] = 2.0, 1.0
+    assert torch.equal(drop_flying_pixels(clean, camera), clean)
+
+    flown = clean.clone()
+    flown[..., 7] += torch.tensor([0.3, 0.9, 0.5, 1.0]).repeat(4)
+    flown[..., 8] -= torch.tensor([0.9, 0.2, 0.7, 0.3]).repeat(4)
+    kept = drop_flying_pixels(flown, camera)
+    assert not kept[..., 7:9].any()
+    assert torch.equal(kept[..., :7], clean[..., :7]) and torch.equal(kept[..., 9:18], clean[..., 9:18])
+
+
+def test_the_surface_head_leaves_a_clean_frame_alone_beside_a_noisy_one():
+    camera = AngularCamera(1.0, 40)
+    depth = plane(camera, torch.tensor([0.0, 0.0, -1.0], **DOUBLE)).repeat(1, 2, 1, 1)
+    depth[:, 1] *= 1 + 0.01 * torch.randn(40, **DOUBLE)
+    found = estimate_surface(depth, camera)
+    mended = SurfaceHead(0, [8, 8]).double()(found, depth.new_zeros(1, 2, 0, 1, 40), camera)
+    for before, after in zip(found, mended, strict=True):
+        torch.testing.assert_close(after[:, 0], before[:, 0], atol=1e-12, rtol=0)
+    assert (mended.normal - found.normal)[:, 1].abs().max() > 1e-4

@@ -1,7 +1,8 @@
+import pytest
 import torch
 
 from vin.cli import main
-from vin.memory import load_memory
+from vin.memory import LearnedMemory, load_memory, save_memory
 
 
 def refit(folder, start, *options):
@@ -28,6 +29,37 @@ def test_only_the_decoder_changes(tmp_path):
     before, after = load_memory("learned-yard").state_dict(), load_memory(tmp_path / "yard-decoder").state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if name.startswith("reader.decoder.")}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "part", "options"),
+    [
+        ("yard-surface", {"channels": 9, "appearance": "labels"}, "surface.", "--surface_widths [8]"),
+        (
+            "rgbd-sharpener",
+            {},
+            "reader.sharpener.",
+            "--sharpener_widths [8] --batches 1 --data.rooms.questions 4 --data.rooms.ranges.frames 12 "
+            "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
+        ),
+    ],
+)
+def test_a_missing_part_is_added_and_trained_alone(tmp_path, config, settings, part, options):
+    start = LearnedMemory(decoder_widths=(8,), **settings)
+    save_memory(start, tmp_path / "start.pt")
+
+    def train(source, name):
+        run = (
+            f"train --config {config} --trainer.max_steps 3 --trainer.validations 0 --exam false --rivals [] {options}"
+        )
+        assert main([*run.split(), "--memory.start_from", str(source), "--out", str(tmp_path), "--name", name]) == 0
+        return load_memory(tmp_path / name).state_dict()
+
+    first, second = train(tmp_path / "start.pt", "first"), train(tmp_path / "first", "second")
+    added = first.keys() - start.state_dict().keys()
+    assert added and all(name.startswith(part) for name in added)
+    assert {name for name in first if not torch.equal(first[name], second[name])} == added
+    assert all(torch.equal(first[name], weight) for name, weight in start.state_dict().items())
 
 
 def test_a_run_needs_batches(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""``vin train`` for the decoder experiment: refit a learned memory's decoder on reads that are rendered once."""
+"""``vin train`` for the decoder experiment: refit a memory's decoder or sharpener on reads that are rendered once."""
 
 from collections.abc import Sequence
 
@@ -13,5 +13,5 @@ def main(argv: Sequence[str]) -> None:
     from vin.training.revisit.refit import RefitExperiment
     from vin.training.runs import fit
 
-    experiment = RefitExperiment(RevisitData(settings))
+    experiment = RefitExperiment(RevisitData(settings), settings)
     finish(experiment, fit(experiment))

@@ -55,6 +55,11 @@ def maturity(weight: Tensor) -> Tensor:
     return (weight / (1 + weight / 8)).log() / 2
 
 
+def measured_cells(cells: Table, measured_at: int | None) -> Table:
+    """Without those whose depth was guessed, as the feature ``measured_at`` tells if there is one."""
+    return cells if measured_at is None else cells.keep(cells["features"][..., measured_at] > 0.5)
+
+
 def move(cells: Table, motion: Tensor) -> Table:
     """Carry each cell by its own yaw and translation, ``[B, N, 4]``."""
     return cells.update(

@@ -11,6 +11,7 @@ from vin.modules.surface import Surface, noisiness, pixel_angle, ray_frame
 from vin.modules.unet import UNet
 
 _STEEPEST = 8.0  # standard deviations; a larger step in depth is an edge, whatever its size
+_CLEAN = 0.02  # of a pixel's width; a frame with less noise is left as it is
 _TYPICAL_CURVATURE = 4.0  # per metre
 
 
@@ -29,17 +30,22 @@ class SurfaceHead(nn.Module):
         with torch.no_grad():
             known = surface.depth > 0
             depth = surface.depth.where(known, 1.0)
-            pixel, axes = depth * pixel_angle(camera, depth), ray_frame(camera.unproject(depth))[..., :2, :]
+            pixel = depth * pixel_angle(camera, depth)
+            roughness = surface.noise / pixel
+            noisy = known & (roughness.where(known, torch.inf).amin((2, 3), keepdim=True) > _CLEAN)
+            if not noisy.any():
+                return surface
+            axes = ray_frame(camera.unproject(depth))[..., :2, :]
             if appearance.shape[2] and appearance.shape[3:] != depth.shape[2:]:
                 appearance = interpolate(appearance, (appearance.shape[2], *depth.shape[2:]), mode="nearest-exact")
             appearance = appearance.reshape(*appearance.shape[:3], *depth.shape[2:])
             step, change = _steps(surface.depth), _steps(appearance).square().sum(3).sqrt()
-            cues = torch.stack([known, depth.log() - 1, (surface.noise / pixel).clamp(0.02, 4).log() / 2])
+            cues = torch.stack([known, depth.log() - 1, roughness.clamp(_CLEAN, 4).log() / 2])
             tilt = (axes * surface.normal[..., None, :]).sum(-1).movedim(-1, 0)
             slopes = (step / surface.noise).clamp(-_STEEPEST, _STEEPEST) / 3, (step / pixel).asinh() / 2
             inputs = torch.cat([torch.cat([cues, tilt, *slopes, change]).movedim(0, 2), appearance], 2)
         output = self.net(inputs.flatten(0, 1)).to(depth.dtype).movedim(1, -1).unflatten(0, depth.shape[:2])
-        shift, turn, bend = (output * (noisiness(surface.noise, pixel) * known)[..., None]).split([1, 2, 1], -1)
+        shift, turn, bend = (output * (noisiness(surface.noise, pixel) * noisy)[..., None]).split([1, 2, 1], -1)
         mended = surface.depth * (4 * (shift[..., 0] / 2).tanh() * surface.noise / depth).exp()
         normal = normalize(surface.normal + (turn[..., None] * axes).sum(-2), dim=-1)
         return Surface(mended, surface.noise, normal, surface.curvature.add(bend[..., 0], alpha=_TYPICAL_CURVATURE))

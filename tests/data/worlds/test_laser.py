@@ -56,3 +56,13 @@ def test_wheel_odometry_has_bias_and_random_error_whatever_the_step():
         assert end.std() == pytest.approx(0.26, rel=0.15)
         # The bias is the same in both halves, and cancels here.
         assert 0.05 < (end - 2 * halfway).std() < 0.085
+
+
+def test_chairs_stand_in_the_way_of_beams_and_pose_errors_move_the_scans_alone():
+    def drive(**ranges):
+        return floor_plans(1, 0, LaserRanges(60, clutter=(0, 0), exact_odometry_share=1, **QUIET, **ranges))
+
+    plain, seated, shaken = drive(), drive(chairs=(20, 20)), drive(pose_error=(0.02, 0.02))
+    assert ((seated.depth <= plain.depth) | (plain.depth == 0)).all() and (seated.depth < plain.depth).any()
+    assert torch.equal(shaken.world_from_camera.tensor(), plain.world_from_camera.tensor())
+    assert 0.005 < (shaken.depth - plain.depth).abs().median() < 0.1

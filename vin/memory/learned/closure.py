@@ -16,7 +16,7 @@ from vin.memory.learned.atlas import UNCONNECTED, Atlas
 from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.edges import edge_noise
 from vin.memory.learned.odometry import extent
-from vin.memory.learned.sensors import sensor_of
+from vin.memory.learned.search import search
 from vin.memory.learned.sighting import per_pixel, shortlist, sight, support, thin_out
 from vin.memory.learned.tracking import Matcher
 from vin.modules.head import Head
@@ -24,9 +24,11 @@ from vin.modules.place_compatibility import PlaceCompatibility
 from vin.modules.table import Table, take_rows
 from vin.modules.two_view_gauge import TwoViewGauge
 
-_SLACKS = (0.15, 0.06, 0.02, 0.0, 0.0)
+_SLACKS = (0.08, 0.02, 0.0, 0.0)
+_START_ERROR = (0.05, 0.15, 0.15, 0.15)  # radians and metres
 _START_POINTS, _START_CELLS, _START_ROUNDS = 96, 768, 3
 _ADRIFT_METRES = 3.0
+_WORTH_A_TRY = 0.32  # the share of the last frame's view that old cells seem to explain
 _MOST_CONFLICT = 0.12  # of the old cells in view: seen through, or of another look
 _CONFLICT_PER_WARP = 15.0  # more is usual where frames never fit the map well
 _LEAST_GRIP = 0.04  # the share of matches that hold the weakest horizontal direction
@@ -42,9 +44,11 @@ class Alignment(NamedTuple):
 
 
 class Closer(nn.Module):
-    def __init__(self, matches: int, local_radius: float, gauge_start: bool, learn_edge: bool) -> None:
+    def __init__(
+        self, matches: int, local_radius: float, least_overlap: float, gauge_start: bool, learn_edge: bool
+    ) -> None:
         super().__init__()
-        self.matches, self.local_radius = matches, local_radius
+        self.matches, self.local_radius, self.least_overlap = matches, local_radius, least_overlap
         self.compatibility = PlaceCompatibility(weight=8.0, threshold=0.7)
         self.gauge = TwoViewGauge("cauchy", iterations=3) if gauge_start else None
         self.edge = Head(4, 2, learn_edge)
@@ -92,7 +96,7 @@ class Closer(nn.Module):
 
         overlap, conflict, grip = fit.quality.unbind(-1)
         verified = (
-            (overlap > sensor_of(chunk.camera).least_overlap)
+            (overlap > self.least_overlap)
             & (conflict < _MOST_CONFLICT + _CONFLICT_PER_WARP * warp[item])
             & (grip > _LEAST_GRIP)
         )
@@ -130,7 +134,7 @@ class Closer(nn.Module):
             probability, recognised = belief.prob[:, :-1].max(1)
         jump = yaw_pose.compose(atlas.anchor(recognised), yaw_pose.invert(here))
         return (
-            torch.stack([adrift | (overlap > 0.8 * sensor_of(chunk.camera).least_overlap), probability > 0.3], 1),
+            torch.stack([adrift | (overlap > min(_WORTH_A_TRY, self.least_overlap)), probability > 0.3], 1),
             torch.stack([votes.argmax(1), recognised], 1),
             torch.stack([torch.zeros_like(jump), jump], 1),
             torch.stack([overlap, probability], 1),
@@ -162,12 +166,21 @@ class Closer(nn.Module):
             correction = torch.cat([gauge.yaw[:, None], gauge.translation], 1).where(gauge.valid[:, None], correction)
         return correction
 
+    def _searched(self, old: Table, frame: Chunk, pose: PoseTW, correction: Tensor) -> Tensor:
+        """``correction``, once the tracker's search has fitted the ``frame`` to the old cells."""
+        moved, count = carry(correction, pose), len(correction)
+        listed, position = shortlist(old, frame, moved, self.matches), moved.t[:, 0].detach()
+        covariance = correction.new_tensor(_START_ERROR).square().diag().expand(count, 1, 4, 4)
+        found = search(listed, frame, moved, position, covariance, correction.new_zeros(count))
+        return _after(found.fit[:, 0], position, correction)
+
     def _align(
         self, old: Table, chunk: Chunk, poses: PoseTW, correction: Tensor, matcher: Matcher, places: int
     ) -> Alignment:
         """Move the whole chunk, rigidly, onto the old cells."""
         if self.gauge is not None:
             correction = self._two_view_start(old, chunk[:, -1:], poses[:, -1], correction)
+        correction = self._searched(old, chunk[:, -1:], poses[:, -1:], correction)
         count, length = chunk.mask.shape
         listed = shortlist(old, chunk, carry(correction, poses), self.matches)
         for round_, slack in enumerate(_SLACKS):
@@ -177,8 +190,7 @@ class Closer(nn.Module):
                 sighting = sight(listed, chunk, moved, slack)
                 block = matcher(listed, sighting, chunk, pivot[:, None].expand(-1, length, -1))
                 step, information = _rigid_step(block, count)
-                about_pivot = pad(pivot - yaw_pose.turn(step[:, 0], pivot), (1, 0))
-                correction = yaw_pose.compose(step + about_pivot, correction)
+                correction = _after(step, pivot, correction)
 
         with torch.no_grad():
             agreement = sighting.agreement
@@ -219,6 +231,11 @@ class Closer(nn.Module):
             anchors, accepted = solution.poses, items & (solution.kept & closed.joins(place)).any(1)
         places = atlas.places.update(anchor=anchors.where(accepted[:, None, None], atlas.places["anchor"]))
         return replace(atlas, places=places, edges=closed.edges.where(accepted, atlas.edges)).surveyed()
+
+
+def _after(step: Tensor, pivot: Tensor, correction: Tensor) -> Tensor:
+    """``correction``, followed by a ``step`` ``[H, 4]`` that turns about ``pivot``."""
+    return yaw_pose.compose(step + pad(pivot - yaw_pose.turn(step[:, 0], pivot), (1, 0)), correction)
 
 
 def _nearest(points: Tensor, others: Tensor, exists: Tensor) -> Tensor:

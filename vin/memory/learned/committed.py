@@ -36,7 +36,7 @@ class Committed:
     @classmethod
     def of(cls, contents: Contents) -> Committed:
         stored: dict[str, Any] = dict(contents)
-        if "exact" not in stored:  # as written by 0.1, which always tracked
+        if "exact" not in stored:  # version 1 of the format, whose memories always tracked
             stored |= {"exact": torch.zeros_like(stored["steps"]), "misfit": torch.zeros_like(stored["drift"])}
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))

@@ -28,7 +28,7 @@ from vin.memory.learned.tracking import Matcher, Track, Tracker
 from vin.memory.learned.writing import Writer
 from vin.memory.records import Frames, Queries, View
 from vin.memory.state import MemoryState
-from vin.modules.cells import move
+from vin.modules.cells import measured_cells, move
 from vin.modules.directions import check_basis
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
@@ -72,9 +72,13 @@ class LearnedMemory(Memory):
         gauge_start: Start closures from the two-view gauge.
         pose_graph: Spread a closure over the graph. Otherwise only the nearest places move.
         erase: Let rays remove what they pass through.
+        closure_overlap: The share of a view that the old map must explain for a closure. With more, closures come later
+            and are more exact, and some never come.
         pose_tolerance: Metres. Odometry that on average fits the map this closely, as a SLAM system's output does,
             is taken as it is; a radian counts as 3 m. With 0, every frame is tracked.
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
+        sharpener_widths: The same for the network that sharpens colour or latents from a finer splat.
+        even_exposure: Scale each RGB frame towards the map's colours before it is written.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -105,8 +109,11 @@ class LearnedMemory(Memory):
         gauge_start: bool = True,
         pose_graph: bool = True,
         erase: bool = True,
+        closure_overlap: float = 0.4,
         pose_tolerance: float = 0.0,
         surface_widths: Sequence[int] = (),
+        sharpener_widths: Sequence[int] = (),
+        even_exposure: bool = False,
     ) -> None:
         super().__init__()
         _check_settings(self.settings)
@@ -120,13 +127,24 @@ class LearnedMemory(Memory):
         self.measured_at = channels if self.encoder.keep_input else None
         stored = self.encoder.out_channels
         self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
-        matcher, odometry = Matcher(learned["match"], bool(surface_widths)), OdometryModel(learned["odometry"])
+        matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"])
         self.tracker = Tracker(matcher, odometry, matches, pose_tolerance, appearance == "labels")
         self.step_edge = Head(3, 2, learned["edge"])
-        self.closer = Closer(matches, local_radius, gauge_start, learned["edge"])
-        self.writer = Writer(cell_size, lmax, erase, learned["write"], learned["erase"], self.measured_at)
+        self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
+        self.writer = Writer(
+            cell_size, lmax, erase, even_exposure, learned["write"], learned["erase"], self.measured_at
+        )
         self.reader = Reader(
-            stored, channels, appearance, self.measured_at, lmax, samples, softness, decoder_widths, learned["shape"]
+            stored,
+            channels,
+            appearance,
+            self.measured_at,
+            lmax,
+            samples,
+            softness,
+            decoder_widths,
+            sharpener_widths,
+            learned["shape"],
         )
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
 
@@ -206,11 +224,9 @@ class LearnedMemory(Memory):
             return Track(guess, guess, rows["scale"], torch.zeros_like(rows.mask), committed.belief)
         cells = committed.cells.keep(committed.atlas.near(self.local_radius).gather(1, committed.cells["owner"]))
         belief = committed.belief.primed(sensor_of(chunk.camera))
-        return self.tracker(self._measured(cells), chunk.warped(belief.warp), guess, committed.pose, belief, commits)
-
-    def _measured(self, cells: Table) -> Table:
-        """Without the cells whose depth was guessed, which would only mislead an alignment."""
-        return cells if self.measured_at is None else cells.keep(cells["features"][..., self.measured_at] > 0.5)
+        return self.tracker(
+            measured_cells(cells, self.measured_at), chunk.warped(belief.warp), guess, committed.pose, belief, commits
+        )
 
     def _render(
         self, committed: Committed, chunk: Chunk, track: Track, time: Tensor, target: PoseTW, camera: Camera
@@ -253,7 +269,7 @@ class LearnedMemory(Memory):
             proposing = descriptor if self.recognise else None
             closed = self.closer(
                 atlas,
-                self._measured(cells),
+                measured_cells(cells, self.measured_at),
                 chunk.warped(track.belief.warp).keep(metric[:, None]),
                 poses,
                 proposing,
@@ -293,8 +309,15 @@ def _check_settings(settings: dict[str, Any]) -> None:
         raise InputError(f"constant_heads: got {sorted(unknown)}; the heads are {', '.join(HEADS)}")
     if not settings["decoder_widths"] or min(settings["decoder_widths"]) < 1:
         raise InputError(f"decoder_widths: got {settings['decoder_widths']}; it needs one or more positive numbers")
-    if min(settings["surface_widths"], default=1) < 1:
-        raise InputError(f"surface_widths: got {settings['surface_widths']}; it needs positive numbers, or none")
+    for name in ("surface_widths", "sharpener_widths"):
+        if min(settings[name], default=1) < 1:
+            raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
+    if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
+        raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
+    if settings["even_exposure"] and settings["appearance"] != "rgb":
+        raise InputError(f"even_exposure: it needs an appearance of rgb, and not {settings['appearance']}")
+    if not 0 <= settings["closure_overlap"] < 1:
+        raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
     if not 0 <= settings["pose_tolerance"] < math.inf:
         raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")

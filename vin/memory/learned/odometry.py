@@ -133,6 +133,5 @@ def revise(
     causes, mistakes = prior.steps[..., :2], yaw_pose.between(path[:, :-1], path[:, 1:]) - prior.steps
     mistakes = torch.cat([yaw_pose.wrap(mistakes[..., :1]), mistakes[..., 1:]], -1)
     bias = _BIAS_KEPT * belief.bias + causes.mT @ torch.cat([causes, mistakes], -1)
-    last = prior.effect[:, -1]
-    revised = {"covariance": last @ covariance @ last.mT, "drift": drift, "bias": bias, "steps": belief.steps + frames}
+    revised = {"drift": drift, "bias": bias, "steps": belief.steps + frames}
     return belief._replace(**{name: value.to(belief.drift) for name, value in revised.items()})

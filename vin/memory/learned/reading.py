@@ -7,19 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vin.geometry import AngularCamera, Camera, PoseTW
+from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
 from vin.memory.learned.sighting import dot
 from vin.memory.records import View
-from vin.modules.cells import maturity, view_harmonics
+from vin.modules.cells import maturity, measured_cells, view_harmonics
 from vin.modules.decoder import Layer, ViewDecoder
 from vin.modules.directions import familiarity
 from vin.modules.head import Head
+from vin.modules.sharpener import SUBSAMPLES, Sharpener, fold
 from vin.modules.splat import Splat, splat
 from vin.modules.surface import pixel_angle
 from vin.modules.table import Table
 
 _CUES = 9
-_WIDE, _THIN = 0.7, 0.05  # radii in cell sizes
+_WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
 _TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
 
@@ -40,6 +41,7 @@ class Reader(nn.Module):
         samples: int,
         softness: float,
         widths: Sequence[int],
+        sharpener_widths: Sequence[int],
         learned: bool,
     ) -> None:
         super().__init__()
@@ -49,9 +51,13 @@ class Reader(nn.Module):
         self.shape = Head(5, 3, learned)
         self.decoder = ViewDecoder(features, _CUES, self.layers, channels, appearance == "labels", samples, widths)
         self.adaptation = nn.Parameter(torch.zeros(())) if appearance == "rgb" else None
+        self.sharpener = Sharpener(channels, sharpener_widths) if sharpener_widths else None
 
     def render(self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera) -> Tensor:
         """What `forward` decodes, ``[B, Q, ., H, S * W]``. A question sees the cells born by its ``time``."""
+        finer = camera.resized(
+            camera.width * SUBSAMPLES, camera.height * (SUBSAMPLES if isinstance(camera, PinholeCamera) else 1)
+        )
         camera = camera.resized(camera.width * self.samples, camera.height)
         position, normal, features = cells["position"], cells["normal"], cells["features"]
         weight, size, precision = (cells[name].where(cells.mask, 1.0) for name in ("weight", "size", "precision"))
@@ -64,9 +70,7 @@ class Reader(nn.Module):
         if camera.height == 1:  # a row's curvature is all there is, so a rounded surface can be drawn wide and trimmed
             radius = radius * (1 + (4 * size * cells["curvature"][..., 0].detach()).clamp(0, 0.8))
 
-        measured = cells.mask
-        if self.measured_at is not None:
-            measured = measured & (features[..., self.measured_at] > 0.5)
+        measured = measured_cells(cells, self.measured_at).mask
         with torch.no_grad():
             above = map_from_target.t @ normal.mT - dot(normal, position)[:, None]
             faces = above > _TURNED_AWAY * torch.cdist(map_from_target.t, position)
@@ -83,7 +87,14 @@ class Reader(nn.Module):
         kept = hit[:, :, None] if camera.height == 1 else 1.0
         layers = [Layer.of(wide.features[:, :, : self.features] * kept, depth[:, :, None], wide.coverage[:, :, None])]
         layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
-        return torch.cat([*(part for layer in layers for part in layer), cues], 2)
+        parts = [*(part for layer in layers for part in layer), cues]
+        if self.sharpener is not None:
+            colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
+            fine = draw(colours, camera=finer, opacity=solid, radius=size * _FINE, mask=faces & measured[:, None])
+            parts.append(
+                fold(torch.cat([fine.features, fine.depth[:, :, None], fine.coverage[:, :, None]], 2), camera.height)
+            )
+        return torch.cat(parts, 2)
 
     def _interpret(self, wide: Splat, map_from_target: PoseTW, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
         """Each pixel's depth, whether it is a hit, and cues on how far to trust it.
@@ -113,11 +124,15 @@ class Reader(nn.Module):
         return depth * (1 + slide), hit, torch.stack(cues, 2).clamp(-4, 4) * wide.coverage[:, :, None]
 
     def forward(self, rendered: Tensor, camera: Camera) -> View:
-        *parts, cues = rendered.flatten(0, 1).split([self.features, 1, 1] * self.layers + [_CUES], 1)
+        sizes = [self.features, 1, 1] * self.layers + [_CUES]
+        *parts, cues, fine = rendered.flatten(0, 1).split([*sizes, rendered.shape[2] - sum(sizes)], 1)
         layers = [Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
         decoded = self.decoder(layers, cues, isinstance(camera, AngularCamera) and camera.wraps)
         features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (parts[0], parts[2][:, 0]))
         appearance = decoded.appearance
+        if self.sharpener is not None:
+            doubts = torch.stack([decoded.uncertainty.detach(), coverage], 1)
+            appearance = self.sharpener(appearance, decoded.depth.detach()[:, None], doubts, fine)
         if self.adaptation is not None:
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** (_BRISK * self.adaptation)
         view = View(appearance, decoded.depth, coverage, decoded.uncertainty, features)

@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 
 from vin.geometry import PoseTW
 from vin.memory.learned.chunk import Chunk, nudge
+from vin.memory.learned.odometry import extent
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.sighting import LEVER, Shortlist, dot, fall, in_camera, jacobian
 
-_LEAD = 0.08  # the share of its cells by which another start must fit better than the odometry's
+_LEAD, _LEAD_PER_METRE = 0.03, 0.1  # shares of the cells by which another start must fit better than the odometry's
 _EVERY = 2  # of so many shortlisted cells, one is used
 
 
@@ -41,10 +42,10 @@ def search(cells: Shortlist, chunk: Chunk, guess: PoseTW, origin: Tensor, covari
     priors = torch.linalg.inv_ex((4 * covariance[:, :, None]).addcmul(room, slack[..., None])).inverse
     reach = (cells.position - pivot[:, :, None]).norm(dim=-1).div_(LEVER).add_(1).square_()
     leeways = cells.variance.addcmul(cells.size, cells.size, value=0.01)[:, :, None].addcmul(slack, reach[:, :, None])
-    slope, position, normal, mask, guess = (
-        x[:, :, None] for x in (jacobian(cells, pivot, sensor.scales), cells.position, cells.normal, cells.mask, guess)
+    slope, position, normal, mask = (
+        x[:, :, None] for x in (jacobian(cells, pivot, sensor.scales), cells.position, cells.normal, cells.mask)
     )
-    surfaces, fit = chunk.surfaces(), starts
+    surfaces, guess, fit = chunk.surfaces(), guess[:, :, None], starts
 
     for leeway, prior in zip(leeways, priors, strict=True):
         scale = fit[..., 4].exp() if sensor.scales else None
@@ -66,6 +67,6 @@ def search(cells: Shortlist, chunk: Chunk, guess: PoseTW, origin: Tensor, covari
     if len(sensor.starts) > 1:
         seen_through = valid * (dot(at, offset - 0.1 * at) > 0.1)
         score = (agreement - seen_through).sum(-1) / mask.sum(-1).clamp_min(30)
-        score[..., 0] += _LEAD
+        score[..., 1:] -= _LEAD + _LEAD_PER_METRE * extent((fit[:, :, 1:] - fit[:, :, :1])[..., :4])
         fit = fit.take_along_dim(score.argmax(2)[..., None, None], 2)
     return Found(fit[:, :, 0, :4], fit[:, :, 0, 4] if sensor.scales else None)

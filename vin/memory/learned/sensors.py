@@ -1,4 +1,4 @@
-"""What tracking and closure assume of each kind of sensor, until the walk has told them better."""
+"""What tracking assumes of each kind of sensor, until the walk has told them better."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ class Sensor(NamedTuple):
     cell_error: float  # of a cell's size, since in a picture a coarse cell may straddle an edge
     most_warp: float  # of the depth
     least_seen_through: float  # by a lost frame; a picture's support also collapses on turning a corner
-    least_overlap: float  # of a frame's view that the old map explains, for a closure
 
 
 _SCANNER = Sensor(
@@ -29,7 +28,6 @@ _SCANNER = Sensor(
     cell_error=0.0,
     most_warp=0.006,
     least_seen_through=0.0,
-    least_overlap=0.6,
 )
 _CAMERA = Sensor(
     drift=-2.5,
@@ -40,7 +38,6 @@ _CAMERA = Sensor(
     cell_error=0.2,
     most_warp=0.04,
     least_seen_through=0.7,
-    least_overlap=0.4,
 )
 
 

@@ -54,24 +54,17 @@ class _Filtered(NamedTuple):
 
 
 class Matcher(nn.Module):
-    """Turns sightings into robust residuals of a camera's yaw and position, with learned information.
+    """Turns sightings into robust residuals of a camera's yaw and position, with learned information."""
 
-    If a surface head has ``mended`` the depth, a match's worth depends on the shape that was found there as well.
-    """
-
-    def __init__(self, learned: bool, mended: bool) -> None:
+    def __init__(self, learned: bool) -> None:
         super().__init__()
         self.information = Head(CUES, 2, learned)
-        self.by_shape = Head(5, 1, learned) if mended else None
 
     def forward(
         self, cells: Shortlist, sighting: Sighting, chunk: Chunk, pivot: Tensor, by_scale: bool = False
     ) -> Residuals:
         """Residuals ``[B * L, M]``, for turns about ``pivot`` ``[B, L, 3]``, shifts, and perhaps the depth's scale."""
         trust, tolerance = self.information(sighting.cues).exp().unbind(-1)
-        if self.by_shape is not None:
-            shapes = torch.stack([cells.curvature[..., 0], sighting.seen.curvature], -1).div(2).asinh()
-            trust = trust * self.by_shape(torch.cat([shapes, sighting.cues[..., :3]], -1))[..., 0].exp()
         # A pixel is one measurement, however many cells fall in it.
         sharing = per_pixel(sighting.agreement, sighting, chunk).gather(2, sighting.pixel).clamp_min(1)
         variance = (sighting.variance + cells.variance + _LEAST_ERROR**2).addcmul(sighting.slack, sighting.slack)
@@ -139,9 +132,11 @@ class Tracker(nn.Module):
         errors = filtered.errors[:, -1]
         change = apply(prior.effect, errors[:, None])
         smoothed = nudge(expected, change.to(fit.dtype))
+        covariance, frames = torch.linalg.inv_ex(filtered.precision).inverse, chunk.mask.sum(1)
+        unsure = prior.effect @ covariance[:, None] @ prior.effect.mT
+        # Were this a constant to autograd, the heads would gain by doubting all else beside it.
+        belief = belief._replace(covariance=unsure[:, -1].to(belief.covariance))
         with torch.no_grad():
-            covariance, frames = torch.linalg.inv_ex(filtered.precision).inverse, chunk.mask.sum(1)
-            unsure = prior.effect @ covariance[:, None] @ prior.effect.mT
             belief = revise_jitter(belief, jitter, information, wanted - change, unsure, frames)
             belief = revise_depth(belief, listed, sighting, scale, stepped & ~lost, sensor.most_warp)
             belief = revise(belief, prior, errors, filtered.trust, covariance, path(smoothed), frames)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from vin.geometry import PoseTW
 from vin.memory.learned.chunk import Chunk, Pixels
+from vin.memory.learned.exposure import even_out
 from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixel, shortlist, sight
 from vin.modules.cells import add_rows, merge, view_harmonics
 from vin.modules.head import Head
@@ -20,16 +21,26 @@ _MOST_TO_ERASE = 4.0  # rays; so that a cell seen for long goes as readily as an
 
 class Writer(nn.Module):
     def __init__(
-        self, cell_size: float, lmax: int, erase: bool, learn_write: bool, learn_erase: bool, measured_at: int | None
+        self,
+        cell_size: float,
+        lmax: int,
+        erase: bool,
+        even_exposure: bool,
+        learn_write: bool,
+        learn_erase: bool,
+        measured_at: int | None,
     ) -> None:
         super().__init__()
         self.cell_size, self.lmax, self.erase, self.measured_at = cell_size, lmax, erase, measured_at
+        self.even_exposure = even_exposure
         self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
 
     def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
+        if self.even_exposure and self.measured_at:
+            sighting, chunk = even_out(listed, sighting, chunk, self.measured_at)
         cells = self._refine(cells, listed, sighting, map_from_camera)
         explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))

@@ -16,7 +16,7 @@ from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.sitting import check_fit
-from vin.memory import Memory, Step
+from vin.memory import LearnedMemory, Memory, Step
 from vin.memory.loading import CHECKPOINT_FILE, FORMAT, VERSION, describe, load_memory, memory_class
 from vin.memory.loss import RevisitLoss, pose_loss
 from vin.training.config import require
@@ -112,6 +112,18 @@ def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
     of_data = {"channels": example.appearance.shape[2], "appearance": example.kind}
     taken = {name: value for name, value in of_data.items() if name in inspect.signature(kind.__init__).parameters}
     return load_memory(kind, **taken | wanted.init_args)
+
+
+def build_part(data: RevisitData, part: str, **added: Any) -> LearnedMemory:
+    """The memory that the settings name, frozen but for ``part``. The ``added`` settings make it, if it is missing."""
+    memory = build_memory(data.settings, data.example(next(iter(data.samplers))).episode)
+    if not isinstance(memory, LearnedMemory):
+        raise InputError(f"memory: got a {type(memory).__name__}; only a LearnedMemory has a {part} to train alone")
+    if not any(name == part for name, _ in memory.named_modules()):
+        weights, memory = memory.state_dict(), type(memory)(**memory.settings | added)
+        memory.load_state_dict(weights, strict=False)
+    memory.requires_grad_(False).get_submodule(part).requires_grad_(True)
+    return memory
 
 
 def _check_asks(source: Worlds | Recordings, episode: Episode, name: str) -> None:

@@ -1,7 +1,7 @@
-"""Training a learned memory's decoder alone, on reads that are rendered once.
+"""Training a learned memory's decoder or its sharpener alone, on reads that are rendered once.
 
 Building maps is most of the cost of a step. With the rest of the memory frozen they need building only once, and the
-decoder gets many more steps in the same time.
+part in training gets many more steps in the same time.
 """
 
 from __future__ import annotations
@@ -14,17 +14,18 @@ from rich.progress import track
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vin.errors import InputError
 from vin.geometry import Camera
-from vin.memory import LearnedMemory
+from vin.memory import LearnedMemory, View
 from vin.training.revisit.data import Orders, RevisitData
-from vin.training.revisit.module import RevisitExperiment
+from vin.training.revisit.module import RevisitExperiment, build_part
 from vin.training.revisit.settings import RefitSettings
+
+_PATCH = 32  # pixels; the sharpener looks at a few, and learns more from many small patches than from one picture
 
 
 @dataclass
 class _Reads:
-    """One source's renderings, true appearances, true depths and revisit masks, each ``[N, 1, ...]``."""
+    """One source's inputs to the part in training, then true appearances, depths and revisit masks, ``[N, ...]``."""
 
     camera: Camera
     kind: str
@@ -35,29 +36,28 @@ class RefitExperiment(RevisitExperiment):
     model: LearnedMemory
     settings: RefitSettings
 
-    def __init__(self, data: RevisitData) -> None:
-        super().__init__(data)
-        if not isinstance(self.model, LearnedMemory):
-            raise InputError(
-                f"memory: got a {type(self.model).__name__}; only a LearnedMemory's decoder can be refitted"
-            )
-        self.model.requires_grad_(False).reader.decoder.requires_grad_(True)
-        self.groups = self._parameter_groups()
+    def __init__(self, data: RevisitData, settings: RefitSettings) -> None:
+        self.sharpens = bool(settings.sharpener_widths)
+        added = {"sharpener_widths": settings.sharpener_widths} if self.sharpens else {}
+        super().__init__(data, build_part(data, "reader.sharpener" if self.sharpens else "reader.decoder", **added))
         self._reads: dict[str, _Reads] = {}
 
     def on_train_start(self) -> None:
         orders = Orders(self.data.samplers, self.settings.seed, self.global_rank)
         batches = DataLoader(orders, None, sampler=range(self.settings.batches), num_workers=self.settings.workers)
+        part = self.model.get_submodule("reader.sharpener" if self.sharpens else "reader")
         seen: list[Any] = []
-        with self.model.reader.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
+        with part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
             self.model.eval()
             for order in track(batches, "Rendering", disable=not self.trainer.is_global_zero, transient=True):
                 batch = self.data.transfer_batch_to_device(order, self.device)
-                self.model(batch.episode.frames(), batch.episode.queries(batch.after, batch.target))
-                rendered, camera = seen.pop()
-                parts = rendered.half(), batch.true_appearance.half(), batch.true_depth, batch.revisit
-                reads = self._reads.setdefault(batch.source, _Reads(camera, batch.episode.kind))
-                reads.batches.append([part.flatten(0, 1)[:, None].clone() for part in parts])
+                queries = batch.episode.queries(batch.after, batch.target)
+                self.model(batch.episode.frames(), queries)
+                inputs = seen.pop() if self.sharpens else [seen.pop()[0].flatten(0, 1)]
+                truths = [x.flatten(0, 1) for x in (batch.true_appearance.half(), batch.true_depth, batch.revisit)]
+                assert queries.camera is not None
+                reads = self._reads.setdefault(batch.source, _Reads(queries.camera, batch.episode.kind))
+                reads.batches.append([x.clone() for x in (*(x.half() for x in inputs), *truths)])
         self.model.train()
         for reads in self._reads.values():
             reads.batches = [[torch.cat(column) for column in zip(*reads.batches, strict=True)]]
@@ -68,6 +68,14 @@ class RefitExperiment(RevisitExperiment):
         counts = torch.tensor([len(reads.batches[0][0]) for reads in sources], dtype=torch.float)
         reads = sources[int(counts.multinomial(1))]
         index = torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device)
-        rendered, appearance, depth, revisit = (column[index] for column in reads.batches[0])
-        view = self.model.reader(rendered.float(), reads.camera)
-        return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
+        *inputs, appearance, depth, revisit = reads.batches[0]
+        loss, sharpener = self.loss(reads.kind), self.model.reader.sharpener
+        if not self.sharpens:
+            view = self.model.reader(inputs[0][index, None].float(), reads.camera)
+            return dict(loss(view, appearance[index, None].float(), depth[index, None], revisit[index, None]).terms)
+        assert sharpener is not None
+        top, left = (int(torch.randint(max(size - _PATCH, 0) + 1, ())) for size in revisit.shape[1:])
+        patches = (x[..., top : top + _PATCH, left : left + _PATCH][index] for x in (*inputs, appearance, revisit))
+        *inputs, appearance, revisit = patches
+        view = View(sharpener(*(x.float() for x in inputs))[:, None])
+        return dict(loss(view, appearance[:, None].float(), revisit=revisit[:, None]).terms)

@@ -234,10 +234,12 @@ class RefitSettings(RevisitSettings):
     Args:
         batches: How many batches of walks are rendered and kept on the device, before the clock starts.
         views: Reads in a step.
+        sharpener_widths: Train the sharpener in place of the decoder; a memory without one gets one of these widths.
     """
 
     batches: int = 100
     views: int = 64
+    sharpener_widths: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -250,11 +252,11 @@ class SurfaceSettings(RevisitSettings):
     """Train a learned memory's surface head alone, on single frames whose true depth is known.
 
     Args:
-        widths: The head's channels at each scale, if the memory has none yet.
+        surface_widths: The head's channels at each scale, if the memory has none yet.
     """
 
-    widths: list[int] = field(default_factory=lambda: [32, 48, 48, 64])
+    surface_widths: list[int] = field(default_factory=lambda: [32, 48, 48, 64])
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(min(self.widths, default=0) >= 1, "widths", self.widths, "one or more positive numbers")
+        require(bool(self.surface_widths), "surface_widths", "none", "one or more positive numbers")
