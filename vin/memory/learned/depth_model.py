@@ -16,7 +16,7 @@ from vin.memory.learned.sighting import Shortlist, Sighting
 
 _LEAST_WOBBLE, _FIRST_WOBBLE, _SENSOR_WOBBLE, _MOST_WOBBLE = 3e-4, 0.01, 0.02, 0.07
 _FIRST_JITTER = (1.0, 3.0, 3.0, 3.0)  # radians and metres, per unit of relative depth noise
-_HARMLESS_WARP, _DISTRUST_PER_WARP = 0.004, 25.0
+_HARMLESS_WARP, _DISTRUST_PER_WARP = 0.004, 3.0
 _GOOD_ODOMETRY = 0.025  # metres over a metre
 _RATE = 0.4  # the share of the way that an estimate moves at each commit
 

@@ -79,6 +79,7 @@ class LearnedMemory(Memory):
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
         sharpener_widths: The same for the network that sharpens colour or latents from a finer splat.
         even_exposure: Scale each RGB frame towards the map's colours before it is written.
+        track_colour: Align RGB frames by their brightness as well as their depth.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -114,6 +115,7 @@ class LearnedMemory(Memory):
         surface_widths: Sequence[int] = (),
         sharpener_widths: Sequence[int] = (),
         even_exposure: bool = False,
+        track_colour: bool = False,
     ) -> None:
         super().__init__()
         _check_settings(self.settings)
@@ -128,7 +130,7 @@ class LearnedMemory(Memory):
         stored = self.encoder.out_channels
         self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
         matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"])
-        self.tracker = Tracker(matcher, odometry, matches, pose_tolerance, appearance == "labels")
+        self.tracker = Tracker(matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour)
         self.step_edge = Head(3, 2, learned["edge"])
         self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
         self.writer = Writer(
@@ -314,8 +316,9 @@ def _check_settings(settings: dict[str, Any]) -> None:
             raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
     if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
         raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    if settings["even_exposure"] and settings["appearance"] != "rgb":
-        raise InputError(f"even_exposure: it needs an appearance of rgb, and not {settings['appearance']}")
+    for name in ("even_exposure", "track_colour"):
+        if settings[name] and settings["appearance"] != "rgb":
+            raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
     if not 0 <= settings["pose_tolerance"] < math.inf:

@@ -13,6 +13,7 @@ class Sensor(NamedTuple):
     jitter: float  # the first `Belief.jitter`
     starts: tuple[tuple[float, ...], ...]  # of the search: a turn, and a multiple of the travel since the last commit
     slacks: tuple[float, ...]  # metres by which a frame may be off, in each round of the search
+    full_slacks: tuple[float, ...]  # the same for the rounds with learned weights; 0 in the last alone
     scales: bool  # whether each frame's depth may be off by a factor, as a network's is
     cell_error: float  # of a cell's size, since in a picture a coarse cell may straddle an edge
     most_warp: float  # of the depth
@@ -24,6 +25,7 @@ _SCANNER = Sensor(
     jitter=-3.0,
     starts=((0, 0, 0, 0), *_SPINS, *_SKIDS),
     slacks=(0.15, 0.05, 0.015),
+    full_slacks=(0.0,),
     scales=False,
     cell_error=0.0,
     most_warp=0.006,
@@ -33,7 +35,8 @@ _CAMERA = Sensor(
     drift=-2.5,
     jitter=0.0,
     starts=((0, 0, 0, 0),),
-    slacks=(0.08, 0.02, 0.005),
+    slacks=(0.1, 0.04),
+    full_slacks=(0.02, 0.005, 0.0),
     scales=True,
     cell_error=0.2,
     most_warp=0.04,

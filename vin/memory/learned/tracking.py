@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vin.geometry import PoseTW
+from vin.geometry import PinholeCamera, PoseTW
 from vin.geometry.robust import Cauchy
 from vin.geometry.solver import Residuals
 from vin.geometry.solver_residuals import normal_equations
 from vin.memory.learned.chunk import Chunk, level, nudge
+from vin.memory.learned.colour import brightness_slopes, colour_residuals
 from vin.memory.learned.depth_model import (
     apply,
     eliminate_scale,
@@ -34,6 +35,7 @@ from vin.modules.head import Head
 from vin.modules.table import Table
 
 _LEAST_ERROR = 1e-3  # metres, of any match
+_FREE_FIT = (0.02, 0.08, 0.08, 0.08)  # radians and metres
 _ODOMETRY_KERNEL, _REWEIGHTINGS = Cauchy(2.5), 2  # wheels slip
 
 
@@ -79,14 +81,17 @@ class Matcher(nn.Module):
 
 
 class Tracker(nn.Module):
-    """With ``steady_look``, features do not change with the light or the viewpoint, so a change gives a kidnap away."""
+    """Args:
+    steady_look: Features do not change with the light or the viewpoint, so a change gives a kidnap away.
+    colours: How many leading features of a picture are colours to align by.
+    """
 
     def __init__(
-        self, matcher: Matcher, odometry: OdometryModel, matches: int, tolerance: float, steady_look: bool
+        self, matcher: Matcher, odometry: OdometryModel, matches: int, tolerance: float, steady_look: bool, colours: int
     ) -> None:
         super().__init__()
         self.matches, self.tolerance, self.steady_look = matches, tolerance, steady_look
-        self.matcher, self.odometry = matcher, odometry
+        self.matcher, self.odometry, self.colours = matcher, odometry, colours
 
     def forward(
         self, cells: Table, chunk: Chunk, guess: PoseTW, committed: PoseTW, belief: Belief, commits: bool
@@ -104,20 +109,30 @@ class Tracker(nn.Module):
         unsure = (prior.effect @ prior.effect.mT).to(guess.dtype)
         fit, scale = search(listed, chunk, expected, committed.t, unsure, wobble(belief))
 
-        poses = nudge(expected, fit)
-        sighting = sight(listed, chunk, poses, scale=None if scale is None else scale.exp())
-        block = self.matcher(listed, sighting, chunk, poses.t, sensor.scales)
-        _, gradient, hessian = normal_equations([block], 4 + sensor.scales)
-        information, gradient = (x.unflatten(0, stepped.shape).double() for x in (hessian.dense(), gradient))
-        if scale is not None:
-            information, gradient, rescale = eliminate_scale(information, gradient, scale, belief)
         jitter, distrust = shared_variance(chunk, belief)
-        wanted, information = _wanted(information, gradient, fit), _loosened(information, distrust)
-        filtered = _filter(prior.effect, wanted, information)
-        change = apply(prior.effect, filtered.errors).to(fit.dtype)
-        # Were a sensor's picture held back by its odometry, the misfit would be blamed on its depth.
-        held = (change - fit) * ~is_metric(belief)[:, None, None]
-        scale = torch.zeros_like(fit[..., 0]) if scale is None else rescale(held)
+        by_colour = self.colours and isinstance(chunk.camera, PinholeCamera)
+        slopes = brightness_slopes(chunk, self.colours) if by_colour else None
+        for slack in sensor.full_slacks:
+            with torch.set_grad_enabled(slack == 0 and torch.is_grad_enabled()):
+                poses = nudge(expected, fit)
+                sighting = sight(listed, chunk, poses, slack, None if scale is None else scale.exp())
+                blocks = [self.matcher(listed, sighting, chunk, poses.t, sensor.scales)]
+                if slopes is not None:
+                    blocks.append(colour_residuals(listed, sighting, slopes, poses, blocks[0].weight, self.colours))
+                _, gradient, hessian = normal_equations(blocks, 4 + sensor.scales)
+                matched, gradient = (x.unflatten(0, stepped.shape).double() for x in (hessian.dense(), gradient))
+                if scale is not None:
+                    matched, gradient, rescale = eliminate_scale(matched, gradient, scale, belief)
+                wanted, information = _wanted(matched, gradient, fit), _loosened(matched, distrust)
+                filtered = _filter(prior.effect, wanted, information)
+                change = apply(prior.effect, filtered.errors).to(fit.dtype)
+                if scale is not None:
+                    # Matching goes on from where the frame fits best. Were a sensor's picture held back by its
+                    # odometry, the misfit would be blamed on its depth.
+                    leeway = jitter + is_metric(belief)[:, None, None] * jitter.new_tensor(_FREE_FIT).square()
+                    best = change + (leeway * apply(_loosened(matched, leeway), wanted - change)).to(fit.dtype)
+                    fit, scale = best, rescale(best - fit)
+        scale = torch.zeros_like(fit[..., 0]) if scale is None else scale
         is_taken = self.takes_odometry(belief)[:, None]
         causal = guess.where(is_taken, nudge(expected, change))
         if not commits:
