@@ -9,7 +9,7 @@ from vin.memory.learned.odometry import Belief
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.sighting import Sighting, support
 
-_SUDDEN_CONFLICT, _STILL_WORLD = 0.08, 1e-3
+_SUDDEN_CONFLICT, _STILL_WORLD = 0.048, 1e-3
 
 
 def find_jump(sighting: Sighting, chunk: Chunk, steps: Tensor, stepped: Tensor) -> Tensor:
