@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vin.data.worlds import YardWalk, fresh_yards
 from vin.memory import LearnedMemory, load_memory, save_memory
-from vin.memory.learned.memory import HEADS
+from vin.memory.learned.settings import HEADS
 from vin.modules.head import Head
 
 

@@ -31,17 +31,19 @@ yard() {
 }
 
 ablations() {
-    exam no-erasing --memory learned-yard{,:erase=false} --no_controls --scene push --laps 3 --noise 1
+    python "$(dirname "$0")/constant_heads.py" "$out/heads"
+    exam no-erasing --memory learned-yard{,:erase=false} "$out/heads/erase.pt" --no_controls --scene push --laps 3 --noise 1
     exam no-proposals --memory learned-yard{,:recognise=false,:gauge_start=false} --no_controls \
         --scene kidnap --laps 3 --noise 1
-    exam no-graph --memory learned-yard{,:pose_graph=false} --no_controls --noise 4 --depth_noise 0.01
+    exam no-graph --memory learned-yard{,:pose_graph=false} "$out"/heads/{surface,match,odometry,edge,write,shape}.pt \
+        --no_controls --noise 4 --depth_noise 0.01
 }
 
 pictures() {
     # shellcheck disable=SC2206
     local rivals=(map keyframes ${RIVALS:-})
-    exam maze --memory learned-rgbd "${rivals[@]}" --no_controls --world maze --worlds 4 --noise 0 4
-    exam monocular --memory learned-rgbd --no_controls --world maze --worlds 2 --monocular
+    exam maze --memory learned-rgbd "${rivals[@]}" --no_controls --world maze --worlds 8 --noise 0 4
+    exam monocular --memory learned-rgbd --no_controls --world maze --worlds 4 --monocular
     [[ -z ${MEMORY_MAZE:-} ]] ||
         exam memory-maze --memory learned-rgbd learned-rgbd:trust_poses=true{,\,lmax=0} \
             "${rivals[@]}" --no_controls --data "$MEMORY_MAZE"
@@ -53,7 +55,7 @@ recordings() {
     for log in intel fr079; do
         local laser=(--no_controls --data "$VIN_DATA/carmen_$log")
         exam "$log-raw" --memory learned-laser occupancy "${laser[@]}"
-        exam "$log-corrected" --memory learned-laser{,:trust_poses=true} occupancy "${laser[@]}" --noise 0
+        exam "$log-corrected" --memory learned-laser occupancy "${laser[@]}" --noise 0
     done
 }
 

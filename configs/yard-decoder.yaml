@@ -1,6 +1,6 @@
-# Refits the decoder of a run of yard-drift.yaml, or with --memory.start_from of yard-surface.yaml.
+# Refits the decoder of a run of yard-drift.yaml.
 experiment: decoder
-batches: 20
+batches: 24
 views: 128
 
 memory:
@@ -16,8 +16,7 @@ data:
       frames: 400
       steps_per_lap: [55, 330]
       exact_odometry_share: 0.15
-      depth_noise: [0.004, 0.014]
-      exact_depth_share: 0.5
+      exact_depth_share: 0.6
       push_share: 0.1
       kidnap_share: 0.0
     validation: {noise: 4, depth_noise: 0.01}
@@ -27,5 +26,5 @@ optimizer:
   lr: 0.003
 
 trainer:
-  max_steps: 2500
+  max_steps: 3000
   validations: 1

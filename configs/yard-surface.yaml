@@ -1,8 +1,9 @@
-# Gives a run of yard-drift.yaml a head that mends noisy depth, and trains that alone.
+# Gives a run of yard-decoder.yaml a head that mends noisy depth, and trains that alone.
+# The result ships as learned-yard.
 experiment: surface
 
 memory:
-  start_from: runs/yard-drift
+  start_from: runs/yard-decoder
 
 data:
   yard:

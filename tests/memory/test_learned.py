@@ -22,7 +22,7 @@ def strips(**settings):
 
 
 def pictures(**settings):
-    parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True}
+    parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True, "track_colour": True}
     return LearnedMemory(3, "rgb", matches=128, lmax=2, **parts, **settings).double().eval()
 
 

@@ -7,8 +7,8 @@ import torch
 
 from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.exams.revisit import PicturePaper, YardPaper, examine_yard, sit
-from vin.geometry import PoseTW, yaw_pose
-from vin.memory import load_memory
+from vin.geometry import PinholeCamera, PoseTW, yaw_pose
+from vin.memory import Frames, load_memory
 from vin.memory.learned.chunk import level
 
 
@@ -109,6 +109,23 @@ def test_the_surface_head_earns_its_place_on_noisy_depth():
     with_head = examine_yard(memory, noisy).score
     memory.surface = None
     assert with_head > examine_yard(memory, noisy).score + 0.02
+
+
+@torch.no_grad()
+def test_colour_holds_a_slide_along_a_bare_wall():
+    camera, count = PinholeCamera.from_fov(1.2, 48, 36), 25
+    along = torch.stack([torch.zeros(count), 0.03 * torch.arange(count)], -1)[None]
+    truth = PoseTW.level_camera(torch.zeros(1, count), along)
+    depth = torch.full((1, count, 36, 48), 1.5)
+    _, y, z = truth[:, :, None, None].transform(camera.unproject(depth)).unbind(-1)
+    wall = (0.5 + 0.2 * (9 * y).sin() + 0.2 * (7 * z).sin())[:, :, None].expand(-1, -1, 3, -1, -1)
+    frames = Frames(wall, depth, camera, PoseTW.level_camera(torch.zeros(1, count), 1.15 * along))
+
+    def error(**settings):
+        return (load_memory("learned-rgbd", **settings)(frames).poses.t - truth.t)[0, -1].norm()
+
+    assert error(track_colour=False) > 0.09
+    assert error() < 0.05
 
 
 def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():

@@ -37,10 +37,12 @@ def encode(
     size = [max(sizes) for sizes in zip(frames.depth.shape[2:], frames.appearance.shape[3:], strict=True)]
     if isinstance(pending, Table) and list(pending["depth"].shape[2:]) != size:
         raise ValueError(f"depth: got a size of {size}; the state was made with {list(pending['depth'].shape[2:])}")
-    depth = interpolate(frames.depth.to(dtype), size, mode="nearest-exact")
+    depth = frames.depth.to(dtype)
+    if depth.shape[2] > 1:  # before it is enlarged, since the steps that this leaves look like flying pixels
+        depth = drop_flying_pixels(depth, frames.depth_camera)
+    depth = interpolate(depth, size, mode="nearest-exact")
     camera = frames.camera.resized(size[1], size[0]).to(dtype)
     with full_precision(depth):
-        depth = drop_flying_pixels(depth, camera) if camera.height > 1 else depth
         surface = estimate_surface(depth, camera)
         if frames.depth_confidence is not None:
             confidence = interpolate(frames.depth_confidence.detach().to(dtype), size, mode="nearest-exact")

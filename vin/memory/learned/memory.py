@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vin.errors import InputError
 from vin.geometry import Camera, PoseTW, yaw_pose
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, collect, select
@@ -24,21 +23,17 @@ from vin.memory.learned.odometry import NEGLIGIBLE, OdometryModel
 from vin.memory.learned.reading import Reader
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
+from vin.memory.learned.settings import HEADS, check_settings
 from vin.memory.learned.tracking import Matcher, Track, Tracker
 from vin.memory.learned.writing import Writer
 from vin.memory.records import Frames, Queries, View
 from vin.memory.state import MemoryState
 from vin.modules.cells import measured_cells, move
-from vin.modules.directions import check_basis
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table, take_rows
 
-HEADS = ("match", "odometry", "edge", "write", "erase", "shape")
-_APPEARANCES = ("labels", "rgb", "latent", "none")
-_LENGTHS = ("cell_size", "softness", "commit_motion", "place_spacing", "local_radius")
-_COUNTS = ("features", "samples", "chunk", "matches")
 _DESCRIPTOR, _VARIANTS = 12, 1
 _RECOGNITION_WEIGHT = 0.01
 
@@ -118,7 +113,7 @@ class LearnedMemory(Memory):
         track_colour: bool = False,
     ) -> None:
         super().__init__()
-        _check_settings(self.settings)
+        check_settings(self.settings)
         self.channels, self.appearance, self.trust_poses, self.chunk = channels, appearance, trust_poses, chunk
         # Trusted poses need no fresh map to track against, and no closure to line up with an old one.
         self.commit_motion, self.local_radius = (math.inf,) * 2 if trust_poses else (commit_motion, local_radius)
@@ -130,7 +125,9 @@ class LearnedMemory(Memory):
         stored = self.encoder.out_channels
         self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
         matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"])
-        self.tracker = Tracker(matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour)
+        self.tracker = Tracker(
+            matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour
+        )
         self.step_edge = Head(3, 2, learned["edge"])
         self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
         self.writer = Writer(
@@ -297,30 +294,3 @@ class LearnedMemory(Memory):
 def _usable(values: Tensor) -> Tensor:
     """A tensor that may later take part in training."""
     return values.clone() if values.is_inference() else values
-
-
-def _check_settings(settings: dict[str, Any]) -> None:
-    if settings["appearance"] not in _APPEARANCES:
-        raise InputError(f"appearance: got {settings['appearance']!r}; it needs one of {', '.join(_APPEARANCES)}")
-    if (settings["channels"] > 0) == (settings["appearance"] == "none"):
-        raise InputError(f"channels: got {settings['channels']}; it needs 0 exactly when appearance is 'none'")
-    for name in (*_LENGTHS, *_COUNTS):
-        if not 0 < settings[name] < math.inf:
-            raise InputError(f"{name}: got {settings[name]}; it needs a positive number")
-    if unknown := set(settings["constant_heads"]) - set(HEADS):
-        raise InputError(f"constant_heads: got {sorted(unknown)}; the heads are {', '.join(HEADS)}")
-    if not settings["decoder_widths"] or min(settings["decoder_widths"]) < 1:
-        raise InputError(f"decoder_widths: got {settings['decoder_widths']}; it needs one or more positive numbers")
-    for name in ("surface_widths", "sharpener_widths"):
-        if min(settings[name], default=1) < 1:
-            raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
-    if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
-        raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    for name in ("even_exposure", "track_colour"):
-        if settings[name] and settings["appearance"] != "rgb":
-            raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
-    if not 0 <= settings["closure_overlap"] < 1:
-        raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
-    if not 0 <= settings["pose_tolerance"] < math.inf:
-        raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
-    check_basis(settings["lmax"], "component")

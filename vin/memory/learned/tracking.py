@@ -81,9 +81,12 @@ class Matcher(nn.Module):
 
 
 class Tracker(nn.Module):
-    """Args:
-    steady_look: Features do not change with the light or the viewpoint, so a change gives a kidnap away.
-    colours: How many leading features of a picture are colours to align by.
+    """Finds a chunk's poses, and at a commit revises what is believed of the sensors.
+
+    Args:
+        tolerance: Metres within which odometry that fits the map is taken as it is.
+        steady_look: Features do not change with the light or the viewpoint, so a change gives a kidnap away.
+        colours: How many leading features of a picture are colours to align by.
     """
 
     def __init__(
