@@ -18,7 +18,7 @@ from vin.modules.two_view_sightings import Sightings, read_sightings
 
 _UNSEEN_VARIANCE = 1e12
 _WORST_CONDITION = 1e16
-_VIEWS_IN_CACHE = 82_000  # for each thread
+_VIEWS_IN_CACHE = 55_000  # for each thread; larger blocks are also mapped afresh by the allocator at every call
 
 
 class Gauge(NamedTuple):

@@ -238,7 +238,7 @@ class LearnedMemory(Memory):
             fresh = self.writer.as_cells(chunk, track.causal[:, :known], committed.atlas.current)
             born = 1 + torch.arange(fresh.rows, device=time.device) // (fresh.rows // known)
             cells, birth = cells.append(fresh), torch.cat([birth, born.to(birth).expand(len(birth), -1)], 1)
-        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype))
+        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed.belief.warp)
 
     def _commit(
         self, before: Committed, chunk: Chunk, odometry: PoseTW, track: Track, items: Tensor, recognition: list[Tensor]

@@ -17,10 +17,11 @@ from vin.modules.head import Head
 from vin.modules.sharpener import SUBSAMPLES, Sharpener, fold
 from vin.modules.splat import Splat, splat
 from vin.modules.surface import pixel_angle
-from vin.modules.table import Table
+from vin.modules.table import Table, align
 
 _CUES = 9
 _WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
+_LOOSE_FIT = 0.005  # of the depth; where frames fit the map worse, its fine detail is misplaced and better left blurred
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
 _TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
 
@@ -53,8 +54,13 @@ class Reader(nn.Module):
         self.adaptation = nn.Parameter(torch.zeros(())) if appearance == "rgb" else None
         self.sharpener = Sharpener(channels, sharpener_widths) if sharpener_widths else None
 
-    def render(self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera) -> Tensor:
-        """What `forward` decodes, ``[B, Q, ., H, S * W]``. A question sees the cells born by its ``time``."""
+    def render(
+        self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, warp: Tensor
+    ) -> Tensor:
+        """What `forward` decodes, ``[B, Q, ., H, S * W]``. A question sees the cells born by its ``time``.
+
+        ``warp`` ``[B]`` is the relative error with which tracking found the frames to fit the map.
+        """
         finer = camera.resized(
             camera.width * SUBSAMPLES, camera.height * (SUBSAMPLES if isinstance(camera, PinholeCamera) else 1)
         )
@@ -91,9 +97,9 @@ class Reader(nn.Module):
         if self.sharpener is not None:
             colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
             fine = draw(colours, camera=finer, opacity=solid, radius=size * _FINE, mask=faces & measured[:, None])
-            parts.append(
-                fold(torch.cat([fine.features, fine.depth[:, :, None], fine.coverage[:, :, None]], 2), camera.height)
-            )
+            samples = torch.cat([fine.features, fine.depth[:, :, None], fine.coverage[:, :, None]], 2)
+            fit = 1 / (1 + (warp / _LOOSE_FIT) ** 4)
+            parts += [fold(samples, camera.height), align(fit, cues).expand_as(cues[:, :, :1])]
         return torch.cat(parts, 2)
 
     def _interpret(self, wide: Splat, map_from_target: PoseTW, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
@@ -132,7 +138,8 @@ class Reader(nn.Module):
         appearance = decoded.appearance
         if self.sharpener is not None:
             doubts = torch.stack([decoded.uncertainty.detach(), coverage], 1)
-            appearance = self.sharpener(appearance, decoded.depth.detach()[:, None], doubts, fine)
+            sharp = self.sharpener(appearance, decoded.depth.detach()[:, None], doubts, fine[:, :-1])
+            appearance = appearance.lerp(sharp, fine[:, -1:])
         if self.adaptation is not None:
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** (_BRISK * self.adaptation)
         view = View(appearance, decoded.depth, coverage, decoded.uncertainty, features)
