@@ -17,6 +17,7 @@ from vin.memory.learned.sighting import Shortlist, Sighting
 _LEAST_WOBBLE, _FIRST_WOBBLE, _SENSOR_WOBBLE, _MOST_WOBBLE = 3e-4, 0.01, 0.02, 0.07
 _FIRST_JITTER = (1.0, 3.0, 3.0, 3.0)  # radians and metres, per unit of relative depth noise
 _HARMLESS_WARP, _DISTRUST_PER_WARP = 0.004, 3.0
+_LOOSE_WARP = 0.005
 _GOOD_ODOMETRY = 0.025  # metres over a metre
 _RATE = 0.4  # the share of the way that an estimate moves at each commit
 
@@ -47,6 +48,11 @@ def shared_variance(chunk: Chunk, belief: Belief) -> tuple[Tensor, Tensor]:
 def is_metric(belief: Belief) -> Tensor:
     """``[B]``: whether the depth is a sensor's, and good enough to close loops with."""
     return wobble(belief) < _SENSOR_WOBBLE
+
+
+def tightness(belief: Belief) -> Tensor:
+    """``[B]``: 1 while frames fit the map closely, and soon 0 if they do not, as real hand-held ones often do not."""
+    return 1 / (1 + (belief.warp / _LOOSE_WARP) ** 4)
 
 
 def wobble(belief: Belief) -> Tensor:

@@ -13,7 +13,7 @@ _WANDER = 0.2  # of the log gain; a larger change is the camera's answer to the 
 _CLIPPED = 0.97
 
 
-def even_out(cells: Shortlist, sighting: Sighting, chunk: Chunk, channels: int) -> tuple[Sighting, Chunk]:
+def even_out(cells: Shortlist, sighting: Sighting, chunk: Chunk, channels: int, fit: Tensor) -> tuple[Sighting, Chunk]:
     """With each frame's colours, its first ``channels`` features, scaled towards those of the cells that it shows."""
     seen = sighting.seen
     with torch.no_grad():
@@ -21,7 +21,8 @@ def even_out(cells: Shortlist, sighting: Sighting, chunk: Chunk, channels: int) 
         weight = sighting.agreement * seen.measured * (colours.amax((0, -1)) < _CLIPPED)
         stored, measured = (weight[..., None, :] @ colours).clamp_min(0) + 2  # the 2 steadies a frame with few matches
         change = (stored / measured).log()
-        gain = (_SHARE * change / (1 + (change.mean(-1, keepdim=True) / _WANDER) ** 4)).exp()
+        share = _SHARE * fit.view(-1, 1, 1, 1)
+        gain = (share * change / (1 + (change.mean(-1, keepdim=True) / _WANDER) ** 4)).exp()
 
     def exposed(values: Tensor, first: int) -> Tensor:
         before, colour, after = values.split([first, channels, values.shape[-1] - first - channels], -1)

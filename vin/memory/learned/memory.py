@@ -16,7 +16,7 @@ from vin.memory.base import Memory, Step, collect, select
 from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.closure import Closer
 from vin.memory.learned.committed import Committed
-from vin.memory.learned.depth_model import is_metric
+from vin.memory.learned.depth_model import is_metric, tightness
 from vin.memory.learned.edges import link_step
 from vin.memory.learned.encoding import encode, find_home
 from vin.memory.learned.odometry import NEGLIGIBLE, OdometryModel
@@ -238,7 +238,9 @@ class LearnedMemory(Memory):
             fresh = self.writer.as_cells(chunk, track.causal[:, :known], committed.atlas.current)
             born = 1 + torch.arange(fresh.rows, device=time.device) // (fresh.rows // known)
             cells, birth = cells.append(fresh), torch.cat([birth, born.to(birth).expand(len(birth), -1)], 1)
-        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed.belief.warp)
+        return self.reader.render(
+            cells, birth, time.to(birth), target, camera.to(birth.dtype), tightness(committed.belief)
+        )
 
     def _commit(
         self, before: Committed, chunk: Chunk, odometry: PoseTW, track: Track, items: Tensor, recognition: list[Tensor]
@@ -283,7 +285,7 @@ class LearnedMemory(Memory):
                 poses = carry(take_rows(bent, atlas.current), poses)
 
         local = cells.mask & atlas.near(self.local_radius).gather(1, cells["owner"])
-        cells = self.writer(cells, local, chunk, poses, atlas.current)
+        cells = self.writer(cells, local, chunk, poses, atlas.current, tightness(track.belief))
         correction = before.correction
         if not self.trust_poses:
             correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(odometry)))

@@ -21,7 +21,6 @@ from vin.modules.table import Table, align
 
 _CUES = 9
 _WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
-_LOOSE_FIT = 0.005  # of the depth; where frames fit the map worse, its fine detail is misplaced and better left blurred
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
 _TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
 
@@ -55,11 +54,11 @@ class Reader(nn.Module):
         self.sharpener = Sharpener(channels, sharpener_widths) if sharpener_widths else None
 
     def render(
-        self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, warp: Tensor
+        self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, fit: Tensor
     ) -> Tensor:
         """What `forward` decodes, ``[B, Q, ., H, S * W]``. A question sees the cells born by its ``time``.
 
-        ``warp`` ``[B]`` is the relative error with which tracking found the frames to fit the map.
+        ``fit`` ``[B]`` is the share of the sharpening to use; on a loose map, fine detail is misplaced.
         """
         finer = camera.resized(
             camera.width * SUBSAMPLES, camera.height * (SUBSAMPLES if isinstance(camera, PinholeCamera) else 1)
@@ -98,7 +97,6 @@ class Reader(nn.Module):
             colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
             fine = draw(colours, camera=finer, opacity=solid, radius=size * _FINE, mask=faces & measured[:, None])
             samples = torch.cat([fine.features, fine.depth[:, :, None], fine.coverage[:, :, None]], 2)
-            fit = 1 / (1 + (warp / _LOOSE_FIT) ** 4)
             parts += [fold(samples, camera.height), align(fit, cues).expand_as(cues[:, :, :1])]
         return torch.cat(parts, 2)
 

@@ -35,12 +35,17 @@ class Writer(nn.Module):
         self.even_exposure = even_exposure
         self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
 
-    def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
-        """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
+    def forward(
+        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor, fit: Tensor
+    ) -> Table:
+        """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones.
+
+        ``fit`` ``[B]`` is how far a frame's difference from its cells can be taken for one of exposure.
+        """
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
         if self.even_exposure and self.measured_at:
-            sighting, chunk = even_out(listed, sighting, chunk, self.measured_at)
+            sighting, chunk = even_out(listed, sighting, chunk, self.measured_at, fit)
         cells = self._refine(cells, listed, sighting, map_from_camera)
         explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
