@@ -124,3 +124,4 @@ def test_the_surface_head_leaves_a_clean_frame_alone_beside_a_noisy_one():
     for before, after in zip(found, mended, strict=True):
         torch.testing.assert_close(after[:, 0], before[:, 0], atol=1e-12, rtol=0)
     assert (mended.normal - found.normal)[:, 1].abs().max() > 1e-4
+    assert not mended.normal[..., 1].any()

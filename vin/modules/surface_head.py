@@ -36,6 +36,8 @@ class SurfaceHead(nn.Module):
             if not noisy.any():
                 return surface
             axes = ray_frame(camera.unproject(depth))[..., :2, :]
+            # One row shows no tilt up or down, and the least made-up one would let the tracker leave its plane.
+            axes[..., 1, :] *= camera.height > 1
             if appearance.shape[2] and appearance.shape[3:] != depth.shape[2:]:
                 appearance = interpolate(appearance, (appearance.shape[2], *depth.shape[2:]), mode="nearest-exact")
             appearance = appearance.reshape(*appearance.shape[:3], *depth.shape[2:])
