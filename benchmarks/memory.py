@@ -75,8 +75,7 @@ def feed_until(memory: Memory, frames: Frames, stops: Sequence[int], meter: Mete
 
 
 def stream(options: argparse.Namespace, meter: Meter) -> Rows:
-    ways = {"one a call": (1, False), "one a call and a read": (1, True)}
-    ways |= {f"{piece} a call": (piece, False) for piece in (2, PIECE)}
+    ways = {"one a call": (1, False), "one a call and a read": (1, True), f"{PIECE} a call": (PIECE, False)}
     for sensor, names in ((strips, options.strips), (scans, options.scans)):
         frames = sensor(options.scale).frames().to(meter.device)
         for name, memory in memories(names, meter):

@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def test_every_exam_that_the_script_runs_is_a_valid_command(tmp_path, monkeypatc
     stand_in = tmp_path / "vin"
     stand_in.write_text('#!/bin/sh\necho "$@"\n')
     stand_in.chmod(0o755)
+    (tmp_path / "python").symlink_to(shutil.which("true"))
     settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "VIN_DATA": "data", "MEMORY_MAZE": "mazes"}
     parts = ["yard", "ablations", "pictures", "recordings"]
     lines = subprocess.check_output(["bash", SCRIPT, tmp_path, *parts], env=settings, text=True).splitlines()

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 from vin.geometry import AngularCamera, Camera
 from vin.modules.unet import fill_holes
 
-_REACH = 3  # pixels to each side
+_REACH = 3  # pixels to each side; `_tangent` has a weight for each
 _STEEPEST = 6.0  # depth steps beyond this many pixel widths are edges, unless the next step is alike
 _LEAST_NOISE = 2e-4  # metres
 _GUESS_NOISE, _FLYING, _EDGE = 0.1, 0.02, 0.1  # of the depth
