@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from vin.data import Episode
-from vin.data.visibility import NEVER, last_seen, revisit_mask
+from vin.data.visibility import NEVER, last_seen, revisit_mask, search_last_seen
+from vin.data.worlds import PictureWalk, fresh_rooms
 from vin.geometry import AngularCamera, PoseTW
 
 FRAMES, WIDTH = 48, 8
@@ -49,3 +50,14 @@ def test_a_revisit_was_seen_but_not_within_the_window(spin):
     after, target = torch.tensor([[36]]), torch.tensor([[46]])
     assert by_counting(36, 46, range(FRAMES)) == list(range(17, 9, -1))
     assert revisit_mask(spin, after, target, window=21).flatten().tolist() == [False] * 2 + [True] * 6
+
+
+@pytest.mark.parametrize("pairs", [500, 2**18])
+def test_the_search_finds_what_looking_at_every_frame_does(spin, pairs, monkeypatch):
+    monkeypatch.setattr("vin.data.visibility._PAIRS_ON_CPU", pairs)
+    rooms = fresh_rooms(1, 0, PictureWalk(FRAMES, 16, 12, steps_per_lap=30), stream="validation")
+    after, target = torch.tensor([[0, 5, 25, 40]]), torch.tensor([[1, 20, 31, 46]])
+    for walk in (spin, rooms, replace(rooms, mask=torch.arange(FRAMES)[None] % 3 > 0)):
+        found = [search_last_seen(walk, t, k) for t, k in zip(after[0].tolist(), target[0].tolist(), strict=True)]
+        expected = last_seen(walk, after, target)[0]
+        assert torch.equal(torch.stack(found), expected) and len(expected.unique()) > 5

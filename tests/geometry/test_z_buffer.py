@@ -4,7 +4,8 @@ import math
 import pytest
 import torch
 
-from vin.geometry import AngularCamera, PinholeCamera, PoseTW, z_buffer
+from vin.geometry import AngularCamera, PinholeCamera, PoseTW, land, z_buffer
+from vin.geometry.z_buffer import clearance, view_planes
 
 PINHOLE = PinholeCamera(torch.tensor([[4.0, 0, 1.7], [0, 3, 2.2], [0, 0, 1]], dtype=torch.float64), 6, 4)
 CAMERAS = [PINHOLE, AngularCamera(2.0, 6), AngularCamera(2 * math.pi, 6)]
@@ -53,3 +54,17 @@ def test_no_points_leave_every_pixel_empty(camera):
 def test_a_full_circle_has_no_seam_straight_behind(x):
     found = z_buffer(torch.tensor([[[x, 0, -2]]]), AngularCamera(2 * math.pi, 360), PoseTW.identity(1, 1))
     assert found.depth.flatten()[[0, -1]].min() == 2
+
+
+@pytest.mark.parametrize("distance", [0.0, 30.0])
+def test_a_views_planes_hold_all_that_lands_in_it_and_little_else(distance):
+    points = 4 * torch.randn(2, 20_000, 3) + distance
+    poses, camera = (
+        PoseTW.level_camera(6 * torch.rand(2, 3), torch.randn(2, 3, 3) + distance),
+        PINHOLE.to(torch.float32),
+    )
+    with torch.autocast("cpu"):
+        homogeneous = torch.nn.functional.pad(points, (0, 1), value=1)[:, None]
+        within = (clearance(view_planes(camera, poses), homogeneous) > 0).all(2)
+    lands = land(points, camera, poses).visible
+    assert within[lands].all() and within.sum() < 1.3 * lands.sum()

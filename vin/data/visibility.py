@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vin.data.episode import Episode
 from vin.geometry import Camera, PinholeCamera, PoseTW, land
+from vin.geometry.z_buffer import clearance, view_planes
 from vin.modules.table import take_rows
 
 NEVER = -1
@@ -89,29 +91,19 @@ def search_last_seen(walk: Episode, after: int, target: int) -> Tensor:
     budget, culled_for = _PAIRS_ON_CPU if depth.is_cpu else _PAIRS_ON_GPU, torch.inf
     camera = walk.camera.resized(walk.depth.shape[-1], walk.depth.shape[-2])
     while len(pixels) and len(times):
-        sought = points.view(1, -1, 3)[:, pixels]
+        sought = points.view(-1, 3).index_select(0, pixels)
         if len(pixels) < culled_for / 2 and isinstance(camera, PinholeCamera):
-            times = times[_may_show(sought[0], camera[:, times], walk.world_from_camera[:, times])]
-            culled_for = len(pixels)
+            corners = pad(torch.cartesian_prod(*torch.stack(sought.aminmax(dim=0), 1)), (0, 1), value=1)
+            planes = view_planes(camera[:, times], walk.world_from_camera[:, times])[0]
+            times, culled_for = times[(clearance(planes, corners) > 0).any(2).all(1)], len(pixels)
             continue
         # A block's depth images are copied, so they count against the budget too.
         span = max(budget // max(len(pixels), walk.depth.shape[2:].numel() // 16), 1)
         now, times = times[:span], times[span:]
-        found, first = sees(sought, walk.depth[:, now], camera[:, now], walk.world_from_camera[:, now])[0].max(0)
-        latest[pixels[found]] = now[first[found]]
-        pixels = pixels[~found]
+        seen = sees(sought[None], walk.depth.index_select(1, now), camera[:, now], walk.world_from_camera[:, now])[0]
+        latest[pixels] = found = (seen * (now[:, None].int() - NEVER)).amax(0).long() + NEVER
+        pixels = pixels[found == NEVER]
     return latest.view(depth.shape[2:])
-
-
-def _may_show(points: Tensor, camera: PinholeCamera, world_from_camera: PoseTW) -> Tensor:
-    """For views ``[1, T]``: false if the box around ``points`` ``[N, 3]`` lies wholly beyond one edge of the image."""
-    corners = torch.cartesian_prod(*torch.stack(points.aminmax(dim=0), 1))
-    local = world_from_camera.inverse()[0, :, None].transform(corners)
-    column, row, depth = (camera.intrinsics[0, :, None] * local[:, :, None]).sum(3).unbind(2)  # each times the depth
-    inside = torch.stack(
-        [column + depth, camera.width * depth - column, row + depth, camera.height * depth - row, depth]
-    )
-    return (inside > 0).any(2).all(0)
 
 
 def is_revisit(seen_at: Tensor, after: Tensor, window: int) -> Tensor:

@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from vin.geometry.cameras import AngularCamera, Camera
+from vin.geometry.cameras import AngularCamera, Camera, PinholeCamera
 from vin.geometry.pose import PoseTW
+from vin.geometry.solver import full_precision
+
+_SLACK = 0.004  # of the image and of the distance from the origin: more than a TF32 matmul rounds by
 
 
 class Landing(NamedTuple):
@@ -29,15 +33,38 @@ def land(
     points: Tensor, camera: Camera, world_from_camera: PoseTW, mask: Tensor | None = None, near: float = 0.05
 ) -> Landing:
     """The pixel of each of ``points`` ``[B, N, 3]`` in views ``[B, Q]``; ``mask`` is ``[B, N]`` or ``[B, Q, N]``."""
-    local = world_from_camera.inverse()[:, :, None].transform(points[:, None])
+    # `PoseTW.transform` with the points along the last axis, which is several times faster on a CPU.
+    back, (x, y, z) = world_from_camera.inverse(), points.mT.contiguous()[:, None].split(1, 2)
+    by_x, by_y, by_z = back.R.split(1, 3)
+    local = (by_x * x).addcmul_(by_y, y).addcmul_(by_z, z).add_(back.t[..., None]).mT
     column, row, depth = camera.expand(*world_from_camera.shape).project(local)
-    column, row = (column + 0.5).floor(), (row + 0.5).floor()
+    column, row = (column + 0.5).floor_(), (row + 0.5).floor_()
     if isinstance(camera, AngularCamera) and camera.wraps:
         column = column % camera.width  # a point straight behind lies on the edge of the last column
-    visible = (depth >= near) & (column >= 0) & (column < camera.width) & (row >= 0) & (row < camera.height)
+    # Comparisons cost several times as much as arithmetic, so there is one: on the least of the margins.
+    margin = (depth - near).minimum(column).minimum(camera.width - 1 - column)
+    visible = margin.minimum(row).minimum(camera.height - 1 - row) >= 0
     if mask is not None:
         visible = visible & (mask[:, None] if mask.ndim == 2 else mask)
-    return Landing(torch.where(visible, row * camera.width + column, 0).long(), depth, visible)
+    return Landing(torch.where(visible, column.add(row, alpha=camera.width), 0).long(), depth, visible)
+
+
+def view_planes(camera: PinholeCamera, world_from_camera: PoseTW) -> Tensor:
+    """The four sides ``[B, Q, 4, 4]`` of each view, set a little outside it, for `clearance`."""
+    across, down, ahead = camera.expand(*world_from_camera.shape).intrinsics.unbind(-2)
+    margin = 0.5 + _SLACK * max(camera.width, camera.height)
+    right, bottom = (size - 1 + margin for size in (camera.width, camera.height))
+    sides = across + margin * ahead, right * ahead - across, down + margin * ahead, bottom * ahead - down
+    poses = world_from_camera[:, :, None]
+    normal = poses.rotate(normalize(torch.stack(sides, 2), dim=-1))
+    offset = _SLACK * poses.t.norm(dim=-1) - (normal * poses.t).sum(-1)
+    return torch.cat([normal, offset[..., None]], -1)
+
+
+def clearance(planes: Tensor, points: Tensor) -> Tensor:
+    """``[..., P, N]``, positive where homogeneous ``points`` ``[..., N, K]`` lie within ``planes`` ``[..., P, K]``."""
+    with full_precision(points):
+        return planes.to(points) @ points.mT
 
 
 @torch.no_grad()
