@@ -110,6 +110,23 @@ def test_cells_agree_with_a_dictionary_written_one_point_at_a_time(labels):
         assert_close(cells["sums"][item, cells.mask[item]], torch.stack([expected[key] for key in sorted(expected)]))
 
 
+def test_leaving_out_the_cells_beside_a_view_changes_no_pixel(walks, monkeypatch):
+    episode = walks["pictures"]
+    frames, queries = episode.frames(), ask(episode, [2, 9, 20])
+    culled = make("map")(frames, queries).view
+    monkeypatch.setattr("vin.memory.handwritten.cell_map._in_view", lambda cells, *_: cells)
+    assert_same(culled, make("map")(frames, queries).view)
+    assert culled.coverage.any()
+
+
+def test_beams_cast_in_stretches_end_where_whole_ones_do(walks, monkeypatch):
+    episode, depths = walks["scans"], []
+    for samples in (7, 10**6):
+        monkeypatch.setattr("vin.memory.handwritten.occupancy._SAMPLES_AT_ONCE", samples)
+        depths.append(make("occupancy")(episode.frames(), ask(episode, [2, 20])).view.depth)
+    assert torch.equal(*depths) and depths[0].max() > 1
+
+
 @pytest.mark.parametrize(
     ("before", "after", "wraps"),
     [("1.1..1...1.2", "111111...1.2", False), (".11221.", ".11221.", False), (".11221.", "1112211", True)],

@@ -11,12 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from vin.errors import InputError
 from vin.geometry import AngularCamera, Camera, PoseTW
 from vin.memory.handwritten.base import HandWrittenMemory, check_setting, frames_at_once, table
-from vin.memory.handwritten.cell_map import NO_KEY, accumulate, cell_keys
+from vin.memory.handwritten.cell_map import NO_KEY, accumulate, cell_keys, look_up, stored_keys
 from vin.memory.records import Frames, View
 from vin.memory.state import Contents
 from vin.modules.table import Table
 
 _HIT, _PASS = 0.85, -0.4  # log odds of 0.7 and 0.4
+_SAMPLES_AT_ONCE = 128  # along a beam; those that have met a wall go no further
 
 
 def _beams(camera: Camera, world_from_camera: PoseTW) -> tuple[Tensor, Tensor]:
@@ -29,9 +30,8 @@ def _beams(camera: Camera, world_from_camera: PoseTW) -> tuple[Tensor, Tensor]:
 def _log_odds(cells: Table, keys: Tensor) -> Tensor:
     """The values of the cells ``keys`` ``[B, N]``; 0 for those that no beam has reached."""
     cells = cells.pad(1)
-    stored = cells["key"].where(cells.mask, NO_KEY)
-    row = torch.searchsorted(stored, keys).clamp_max(cells.rows - 1)
-    return cells["sums"][..., 0].gather(1, row).where(stored.gather(1, row) == keys, 0)
+    row, is_known = look_up(stored_keys(cells), keys)
+    return cells["sums"][..., 0].gather(1, row.clamp_max(cells.rows - 1)).where(is_known, 0)
 
 
 class OccupancyMemory(HandWrittenMemory):
@@ -97,8 +97,21 @@ class OccupancyMemory(HandWrittenMemory):
     def answer(self, contents: Contents, odom_from_target: PoseTW, camera: Camera, channels: int) -> View:
         origin, direction = _beams(camera, odom_from_target)
         distance = torch.arange(self.cell_size, self.max_range, self.cell_size / 2).to(origin)
-        keys = cell_keys(origin[..., None, :] + direction[..., None, :] * distance[:, None], self.cell_size)
+        cells = table(contents, "cells")
         # Sums of the two steps can cancel, which rounding must not turn into a wall.
-        found, first = (_log_odds(table(contents, "cells"), keys.flatten(1)).view_as(keys) > 1e-3).max(-1)
-        depth = (distance[first] + self.cell_size / 2).where(found, 0)[:, :, None]
-        return View(depth[:, :, None][:, :, :0], depth, found[:, :, None].to(depth.dtype))
+        is_wall = cells.mask & (cells["sums"][..., 0] > 1e-3)
+        casts = zip(cells["key"], is_wall, origin[:, 0], direction[:, 0], strict=True)
+        depth = torch.stack([self._cast(key[walls], *beams, distance) for key, walls, *beams in casts])[:, None, None]
+        return View(depth[:, :, None][:, :, :0], depth, (depth > 0).to(depth.dtype))
+
+    def _cast(self, walls: Tensor, origin: Tensor, direction: Tensor, distance: Tensor) -> Tensor:
+        """The range ``[W]`` of one item's beams to the first of the cells ``walls``; 0 where they meet none."""
+        depth, beams = origin.new_zeros(len(origin)), torch.arange(len(origin), device=origin.device)
+        for stretch in distance.split(_SAMPLES_AT_ONCE):
+            if not len(beams) or not len(walls):
+                break
+            keys = cell_keys(origin[beams, None] + direction[beams, None] * stretch[:, None], self.cell_size)
+            found, first = look_up(walls[None], keys.view(1, -1))[1].view_as(keys).max(1)
+            depth[beams] = (stretch[first] + self.cell_size / 2).where(found, 0)
+            beams = beams[~found]
+        return depth
