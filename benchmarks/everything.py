@@ -22,6 +22,7 @@ from measuring import Cost, Meter
 from vin.exams.report import Report, print_table
 
 HELP_SECONDS = 1.0
+_SLOW_SECONDS = 0.1
 _LEAST = Cost(0.002, 8.0)  # smaller times and sizes are mostly noise, so they count as these
 
 
@@ -55,8 +56,9 @@ def measure(job: str, setting: Setting, meter: Meter, times: int, repeats: int) 
             costs.append(meter.command(COMMANDS[job](size, setting)))
             continue
         work = CALLS[job](size, setting)
-        if size == 1 or meter.device != "cpu":
-            work()  # the first call imports and compiles
+        # A first call imports, compiles and grows the heap. Only a slow job's larger input can do without one.
+        if size == 1 or meter.device != "cpu" or costs[0].seconds < _SLOW_SECONDS:
+            work()
         costs.append(min(meter.cost(work) for _ in range(repeats)))
     return compare(job, costs[0], costs[1], times)
 
