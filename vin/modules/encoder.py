@@ -58,4 +58,6 @@ class PlaceEncoder(nn.Module):
         known = (depth > 0)[..., None]
         cues = torch.cat([depth[..., None].where(known, 1.0).log() - 1, normal, features], -1).detach()
         columns = (self.pixel(cues) * known).mean(1).mT
-        return self.frame(functional.adaptive_avg_pool1d(columns, _SECTORS).flatten(1))
+        # As a matrix, since on CUDA the pooling's own gradient is refused in deterministic mode.
+        identity = torch.eye(columns.shape[2], dtype=columns.dtype, device=columns.device)
+        return self.frame((columns @ functional.adaptive_avg_pool1d(identity, _SECTORS)).flatten(1))
