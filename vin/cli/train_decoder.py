@@ -10,8 +10,8 @@ def main(argv: Sequence[str]) -> None:
     settings = parse(RefitSettings, argv)
 
     from vin.training.revisit.data import RevisitData
-    from vin.training.revisit.refit import RefitExperiment
+    from vin.training.revisit.refit import refit_experiment
     from vin.training.runs import fit
 
-    experiment = RefitExperiment(RevisitData(settings), settings)
+    experiment = refit_experiment(RevisitData(settings), settings)
     finish(experiment, fit(experiment))

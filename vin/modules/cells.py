@@ -11,6 +11,7 @@ features   ``[F]``  a weighted mean
 moments    ``[M]``  the mean harmonics, from degree 1 up, of the directions it was seen from
 weight     ``[]``   of those two means
 free       ``[]``   the evidence that rays have passed through it
+tally      ``[4]``  where the rays towards it have ended; only in a memory with a ranger
 =========  =======  ==================================================================
 """
 
@@ -83,11 +84,14 @@ def merge(cells: Table, cell_size: float, may_merge: Tensor) -> Table:
     """
     group, exists = _groups(cells, cell_size, may_merge)
     rows = exists.shape[1] + 1  # the last takes the masked cells
-    totals = ["precision", "weight", "free"]
+    totals = ["precision", "weight", "free", *cells.columns.keys() & {"tally"}]
     terms = [cells[name] * cells[by][..., None] for name, by in _MEANS.items()]
-    terms += [cells[name][..., None] for name in totals]
+    terms += [cells[name].reshape(*cells.mask.shape, -1) for name in totals]
     sums = add_rows(torch.cat(terms, -1), group, rows)[:, :-1].split([term.shape[-1] for term in terms], -1)
-    columns = {name: total[..., 0] for name, total in zip(totals, sums[len(_MEANS) :], strict=True)}
+    columns = {
+        name: total.unflatten(2, (1, *cells[name].shape[2:]))[:, :, 0]
+        for name, total in zip(totals, sums[len(_MEANS) :], strict=True)
+    }
     for (name, by), total in zip(_MEANS.items(), sums, strict=False):
         columns[name] = total / columns[by].where(exists, 1.0)[..., None]
     for name in ("owner", "size"):

@@ -36,8 +36,8 @@ class Committed:
     @classmethod
     def of(cls, contents: Contents) -> Committed:
         stored: dict[str, Any] = dict(contents)
-        if "exact" not in stored:  # version 1 of the format, whose memories always tracked
-            stored |= {"exact": torch.zeros_like(stored["steps"]), "misfit": torch.zeros_like(stored["drift"])}
+        if not stored.keys() >= set(Belief._fields):  # earlier versions of the format lack some, and zeros suit them
+            stored = Belief.empty(stored["steps"])._asdict() | stored
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))

@@ -19,7 +19,7 @@ from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric, tightness
 from vin.memory.learned.edges import link_step
 from vin.memory.learned.encoding import encode, find_home
-from vin.memory.learned.odometry import NEGLIGIBLE, OdometryModel
+from vin.memory.learned.odometry import OdometryModel
 from vin.memory.learned.reading import Reader
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
@@ -36,6 +36,7 @@ from vin.modules.table import Table, take_rows
 
 _DESCRIPTOR, _VARIANTS = 12, 1
 _RECOGNITION_WEIGHT = 0.01
+_REACHABLE = 12.0  # tolerances; if a smaller misfit at a return is drift, tracking will meet it and take over
 
 
 class MapPoints(NamedTuple):
@@ -75,6 +76,8 @@ class LearnedMemory(Memory):
         sharpener_widths: The same for the network that sharpens colour or latents from a finer splat.
         even_exposure: Scale each RGB frame towards the map's colours before it is written.
         track_colour: Align RGB frames by their brightness as well as their depth.
+        momentum: Expect each step to be like the one before, as far as the walk has been smooth.
+        ranger_width: The width of the network that chooses where a scan's rays end; by default there is none.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -111,6 +114,8 @@ class LearnedMemory(Memory):
         sharpener_widths: Sequence[int] = (),
         even_exposure: bool = False,
         track_colour: bool = False,
+        momentum: bool = False,
+        ranger_width: int = 0,
     ) -> None:
         super().__init__()
         check_settings(self.settings)
@@ -124,14 +129,21 @@ class LearnedMemory(Memory):
         self.measured_at = channels if self.encoder.keep_input else None
         stored = self.encoder.out_channels
         self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
-        matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"])
+        matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"], momentum)
         self.tracker = Tracker(
             matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour
         )
         self.step_edge = Head(3, 2, learned["edge"])
         self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
         self.writer = Writer(
-            cell_size, lmax, erase, even_exposure, learned["write"], learned["erase"], self.measured_at
+            cell_size,
+            lmax,
+            erase,
+            even_exposure,
+            learned["write"],
+            learned["erase"],
+            self.measured_at,
+            ranger_width > 0,
         )
         self.reader = Reader(
             stored,
@@ -143,6 +155,7 @@ class LearnedMemory(Memory):
             softness,
             decoder_widths,
             sharpener_widths,
+            ranger_width,
             learned["shape"],
         )
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
@@ -179,8 +192,8 @@ class LearnedMemory(Memory):
                     slots, due = select(asked_in == index)
                     time = asked_at.gather(1, slots) * due
                     target = believed[-1].take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
-                    image = self._render(committed, chunk, track, time, target, queries.camera.take(slots))
-                    renderings.append((slots, due, View(image)))
+                    drawn = self._render(committed, chunk, track, time, target, queries.camera.take(slots))
+                    renderings.append((slots, due, drawn))
                 if index in schedule.last_chunks:
                     rows = rows.update(pose=track.causal.tensor(), scale=track.scale)
                     is_first = index == min(schedule.last_chunks)
@@ -193,7 +206,7 @@ class LearnedMemory(Memory):
 
         view = collect(renderings, queries, state)
         if renderings:
-            view = self.reader(view.appearance, queries.camera)
+            view = self.reader(view.appearance, queries.camera, view.features)
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
         contents = {**contents, "pending": pending.compact(1), "home": home}
         return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses)
@@ -208,7 +221,8 @@ class LearnedMemory(Memory):
         if state.contents:
             pending = state.contents["pending"]
             assert isinstance(pending, Table)
-            return Committed.of(state.contents), pending
+            committed = Committed.of(state.contents)
+            return replace(committed, cells=self.writer.adopt(committed.cells)), pending
         pending = arriving.map(lambda x: torch.zeros_like(x[:, :1]))
         cells = self.writer.as_cells(
             Chunk.of(pending, state.camera, self.measured_at),
@@ -229,7 +243,7 @@ class LearnedMemory(Memory):
 
     def _render(
         self, committed: Committed, chunk: Chunk, track: Track, time: Tensor, target: PoseTW, camera: Camera
-    ) -> Tensor:
+    ) -> View:
         """Splat the committed cells and, for each question, the pending frames that it may know."""
         cells, known = committed.cells, int(time.max())
         birth = torch.zeros_like(cells["size"])
@@ -276,7 +290,7 @@ class LearnedMemory(Memory):
                 proposing,
                 self.tracker.matcher,
                 track.belief.warp,
-                NEGLIGIBLE * self.tracker.tolerance * self.tracker.takes_odometry(track.belief),
+                _REACHABLE * self.tracker.tolerance * self.tracker.takes_odometry(track.belief),
                 self.pose_graph,
             )
             if closed is not None:

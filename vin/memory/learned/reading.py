@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
+from vin.memory.learned.candidates import find_candidates
 from vin.memory.learned.sighting import dot
 from vin.memory.records import View
 from vin.modules.cells import maturity, measured_cells, view_harmonics
 from vin.modules.decoder import Layer, ViewDecoder
 from vin.modules.directions import familiarity
 from vin.modules.head import Head
+from vin.modules.ranger import Ranger
 from vin.modules.sharpener import SUBSAMPLES, Sharpener, fold
 from vin.modules.splat import Splat, splat
 from vin.modules.surface import pixel_angle
@@ -42,6 +44,7 @@ class Reader(nn.Module):
         softness: float,
         widths: Sequence[int],
         sharpener_widths: Sequence[int],
+        ranger_width: int,
         learned: bool,
     ) -> None:
         super().__init__()
@@ -52,18 +55,17 @@ class Reader(nn.Module):
         self.decoder = ViewDecoder(features, _CUES, self.layers, channels, appearance == "labels", samples, widths)
         self.adaptation = nn.Parameter(torch.zeros(())) if appearance == "rgb" else None
         self.sharpener = Sharpener(channels, sharpener_widths) if sharpener_widths else None
+        self.ranger = Ranger(ranger_width) if ranger_width else None
 
     def render(
         self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, fit: Tensor
-    ) -> Tensor:
-        """What `forward` decodes, ``[B, Q, ., H, S * W]``. A question sees the cells born by its ``time``.
+    ) -> View:
+        """What `forward` decodes: an image ``[B, Q, ., H, S * W]``, and as features any candidates for the ranger.
 
+        A question sees the cells born by its ``time``.
         ``fit`` ``[B]`` is the share of the sharpening to use; on a loose map, fine detail is misplaced.
         """
-        finer = camera.resized(
-            camera.width * SUBSAMPLES, camera.height * (SUBSAMPLES if isinstance(camera, PinholeCamera) else 1)
-        )
-        camera = camera.resized(camera.width * self.samples, camera.height)
+        asked, camera = camera, camera.resized(camera.width * self.samples, camera.height)
         position, normal, features = cells["position"], cells["normal"], cells["features"]
         weight, size, precision = (cells[name].where(cells.mask, 1.0) for name in ("weight", "size", "precision"))
         doubt, sharpness = cells["free"] / weight.clamp_max(4).add(1), (precision / weight * size**2).log() / 6
@@ -94,11 +96,17 @@ class Reader(nn.Module):
         layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
         parts = [*(part for layer in layers for part in layer), cues]
         if self.sharpener is not None:
+            rows = SUBSAMPLES if isinstance(camera, PinholeCamera) else 1
+            finer = asked.resized(asked.width * SUBSAMPLES, asked.height * rows)
             colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
             fine = draw(colours, camera=finer, opacity=solid, radius=size * _FINE, mask=faces & measured[:, None])
             samples = torch.cat([fine.features, fine.depth[:, :, None], fine.coverage[:, :, None]], 2)
             parts += [fold(samples, camera.height), align(fit, cues).expand_as(cues[:, :, :1])]
-        return torch.cat(parts, 2)
+        candidates = None
+        if self.ranger is not None and isinstance(asked, AngularCamera):
+            known = faces & measured[:, None] & (birth[:, None] <= time[..., None])
+            candidates = find_candidates(cells, known, map_from_target, asked, self.lmax)
+        return View(torch.cat(parts, 2), features=candidates)
 
     def _interpret(self, wide: Splat, map_from_target: PoseTW, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
         """Each pixel's depth, whether it is a hit, and cues on how far to trust it.
@@ -127,20 +135,22 @@ class Reader(nn.Module):
         cues += [4 * hit - 2, (inside / 2).tanh(), weight[..., 0], 4 * (1 - usual)]
         return depth * (1 + slide), hit, torch.stack(cues, 2).clamp(-4, 4) * wide.coverage[:, :, None]
 
-    def forward(self, rendered: Tensor, camera: Camera) -> View:
+    def forward(self, rendered: Tensor, camera: Camera, candidates: Tensor | None = None) -> View:
         sizes = [self.features, 1, 1] * self.layers + [_CUES]
         *parts, cues, fine = rendered.flatten(0, 1).split([*sizes, rendered.shape[2] - sum(sizes)], 1)
         layers = [Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
         decoded = self.decoder(layers, cues, isinstance(camera, AngularCamera) and camera.wraps)
         features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (parts[0], parts[2][:, 0]))
-        appearance = decoded.appearance
+        appearance, depth = decoded.appearance, decoded.depth
+        doubts = torch.stack([decoded.uncertainty.detach(), coverage], 1)
+        if self.ranger is not None and candidates is not None:
+            depth = self.ranger(depth, doubts.movedim(1, -1), candidates.flatten(0, 1)[:, None]).likeliest()
         if self.sharpener is not None:
-            doubts = torch.stack([decoded.uncertainty.detach(), coverage], 1)
             sharp = self.sharpener(appearance, decoded.depth.detach()[:, None], doubts, fine[:, :-1])
             appearance = appearance.lerp(sharp, fine[:, -1:])
         if self.adaptation is not None:
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** (_BRISK * self.adaptation)
-        view = View(appearance, decoded.depth, coverage, decoded.uncertainty, features)
+        view = View(appearance, depth, coverage, decoded.uncertainty, features)
         return view.map(lambda x: x.unflatten(0, rendered.shape[:2]))
 
 

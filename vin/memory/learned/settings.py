@@ -32,6 +32,8 @@ def check_settings(settings: dict[str, Any]) -> None:
     for name in ("even_exposure", "track_colour"):
         if settings[name] and settings["appearance"] != "rgb":
             raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
+    if settings["ranger_width"] < 0:
+        raise InputError(f"ranger_width: got {settings['ranger_width']}; it needs a positive number, or 0 for none")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
     if not 0 <= settings["pose_tolerance"] < math.inf:

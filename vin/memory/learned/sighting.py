@@ -111,6 +111,8 @@ class Sighting:
     seen: Pixels
     valid: Tensor  # in the image, on a pixel with depth
     distance: Tensor  # from the cell to the measured surface, along the normal
+    gap: Tensor  # the same along the ray
+    facing: Tensor  # the cosine at which the ray meets the cell
     variance: Tensor  # of the measurement's part in that distance
     slack: Tensor  # metres allowed for an error in the pose
     agreement: Tensor  # in [0, 1]: that the pixel shows this cell's surface
@@ -168,7 +170,9 @@ def sight(
         sizes = (seen.noise / seen.footprint).log_().div_(2), (seen.footprint / cells.size).log_()
         cues = torch.stack([*sizes, facing, bend.sqrt_(), unlike], -1)
         packed_cues = torch.cat([cues, gaps.asinh_(), 2 * off_centre[..., None], cells.history], -1)
-    return Sighting(pixel, seen, valid, distance, variance, leeway, agreement, beside, passed, unlike, packed_cues)
+    return Sighting(
+        pixel, seen, valid, distance, gap, facing, variance, leeway, agreement, beside, passed, unlike, packed_cues
+    )
 
 
 def jacobian(cells: Shortlist, pivot: Tensor, by_scale: bool) -> Tensor:

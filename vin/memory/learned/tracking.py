@@ -27,6 +27,7 @@ from vin.memory.learned.depth_model import (
     wobble,
 )
 from vin.memory.learned.lost import find_jump, find_lookalike
+from vin.memory.learned.momentum import Momentum, revise_momentum, with_momentum
 from vin.memory.learned.odometry import Belief, OdometryModel, revise, revise_trust
 from vin.memory.learned.search import search
 from vin.memory.learned.sensors import sensor_of
@@ -107,6 +108,7 @@ class Tracker(nn.Module):
             return level(PoseTW.cat([start, poses.where(stepped, start)], 1)).detach().double()
 
         prior = self.odometry(path(guess), stepped, belief)
+        prior, momentum = with_momentum(prior, stepped, belief) if self.odometry.momentum else (prior, None)
         expected = nudge(guess, prior.change.to(guess.dtype))
         listed = shortlist(cells, chunk, expected, self.matches)
         unsure = (prior.effect @ prior.effect.mT).to(guess.dtype)
@@ -127,7 +129,7 @@ class Tracker(nn.Module):
                 if scale is not None:
                     matched, gradient, rescale = eliminate_scale(matched, gradient, scale, belief)
                 wanted, information = _wanted(matched, gradient, fit), _loosened(matched, distrust)
-                filtered = _filter(prior.effect, wanted, information)
+                filtered = _filter(prior.effect, wanted, information, momentum)
                 change = apply(prior.effect, filtered.errors).to(fit.dtype)
                 if scale is not None:
                     # Matching goes on from where the frame fits best. Were a sensor's picture held back by its
@@ -146,7 +148,7 @@ class Tracker(nn.Module):
             lost = lost | find_lookalike(conflict, stepped, belief)
         if lost.any():
             information = information * ~lost[..., None, None]
-            filtered = _filter(prior.effect, wanted, information)
+            filtered = _filter(prior.effect, wanted, information, momentum)
         errors = filtered.errors[:, -1]
         change = apply(prior.effect, errors[:, None])
         smoothed = nudge(expected, change.to(fit.dtype))
@@ -157,6 +159,8 @@ class Tracker(nn.Module):
         with torch.no_grad():
             belief = revise_jitter(belief, jitter, information, wanted - change, unsure, frames)
             belief = revise_depth(belief, listed, sighting, scale, stepped & ~lost, sensor.most_warp)
+            if momentum is not None:
+                belief = revise_momentum(belief, prior, momentum, errors, covariance)
             belief = revise(belief, prior, errors, filtered.trust, covariance, path(smoothed), frames)
             belief = revise_trust(
                 belief._replace(conflict=conflict[:, -1]), (prior.change + change)[:, -1], self.tolerance
@@ -180,9 +184,12 @@ def _loosened(information: Tensor, shared: Tensor) -> Tensor:
     return torch.linalg.solve_ex(eye.addcmul(information, shared[..., None, :]), information).result
 
 
-def _filter(effect: Tensor, wanted: Tensor, information: Tensor) -> _Filtered:
+def _filter(effect: Tensor, wanted: Tensor, information: Tensor, momentum: Momentum | None) -> _Filtered:
     # Given the trust in each prior the problem is linear, and each frame adds to the equations of those before it.
     pulled = effect.mT @ information
+    if momentum is not None:
+        pulled = torch.cat([pulled, momentum.effect.mT * momentum.information[:, :, None]], -1)
+        effect, wanted = torch.cat([effect, momentum.effect], 2), torch.cat([wanted, momentum.wanted], 2)
     matched, pull = (pulled @ effect).cumsum(1), apply(pulled, wanted).cumsum(1)
     trust = torch.ones_like(pull)
     with torch.no_grad():

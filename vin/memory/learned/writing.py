@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import PoseTW
+from vin.memory.learned.candidates import tally
 from vin.memory.learned.chunk import Chunk, Pixels
 from vin.memory.learned.exposure import even_out
 from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixel, shortlist, sight
@@ -29,10 +30,11 @@ class Writer(nn.Module):
         learn_write: bool,
         learn_erase: bool,
         measured_at: int | None,
+        tallies: bool,
     ) -> None:
         super().__init__()
         self.cell_size, self.lmax, self.erase, self.measured_at = cell_size, lmax, erase, measured_at
-        self.even_exposure = even_exposure
+        self.even_exposure, self.tallies = even_exposure, tallies
         self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
 
     def forward(
@@ -51,6 +53,9 @@ class Writer(nn.Module):
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
         cells = merge(cells.append(new), self.cell_size, pad(local, (0, new.rows), value=True))
         fade = _HEAVIEST / cells["weight"].detach().clamp_min(_HEAVIEST)
+        if self.tallies:
+            total = cells["tally"].sum(-1, keepdim=True)
+            cells = cells.update(tally=cells["tally"] * (_HEAVIEST / total.clamp_min(_HEAVIEST)))
         return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade)
 
     def as_cells(self, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
@@ -73,7 +78,18 @@ class Writer(nn.Module):
             "weight": gate[..., 0] * self._sharpness(seen),
             "free": torch.zeros_like(size),
         }
+        if self.tallies:
+            columns["tally"] = tally(columns["free"], seen.depth.detach(), facing)
         return Table(columns, seen.depth > 0).map(lambda x: x.flatten(1, 2))
+
+    def adopt(self, cells: Table) -> Table:
+        """``cells``, which weights with or without a ranger may have written, with the columns that these keep."""
+        if self.tallies == ("tally" in cells.columns):
+            return cells
+        if not self.tallies:
+            return Table({name: x for name, x in cells.columns.items() if name != "tally"}, cells.mask)
+        nothing = torch.zeros_like(cells["free"])
+        return cells.update(tally=0.4 * torch.stack([nothing, cells["weight"], nothing, cells["free"]], -1).detach())
 
     def _size(self, detail: Tensor) -> Tensor:
         return detail.detach().clamp_min(self.cell_size)
@@ -108,6 +124,11 @@ class Writer(nn.Module):
         per_precision, per_weight = (1 / total.where(cells.mask, 1.0)[..., None] for total in (precision, weight))
         sizes = self._size(seen.detail).where(sighting.agreement > 0.5, math.inf)
         free = (cells["free"] + rays[..., 0]) * (-0.25 * rays[..., 1]).exp()
+        if self.tallies:
+            ended = (
+                tally(sighting.gap / self.cell_size, seen.depth.detach(), sighting.facing) * sighting.valid[..., None]
+            )
+            cells = cells.update(tally=cells["tally"] + add_rows(ended, listed.row, cells.rows))
         return cells.update(
             position=cells["position"] + shift * per_precision,
             normal=cells["normal"] + tilt * per_precision,

@@ -1,4 +1,4 @@
-"""Training a learned memory's decoder or its sharpener alone, on reads that are rendered once.
+"""Training one part of a learned memory's read alone, on reads that are rendered once.
 
 Building maps is most of the cost of a step. With the rest of the memory frozen they need building only once, and the
 part in training gets many more steps in the same time.
@@ -14,8 +14,10 @@ from rich.progress import track
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from vin.errors import InputError
 from vin.geometry import Camera
 from vin.memory import LearnedMemory, View
+from vin.modules.ranger import range_loss
 from vin.training.revisit.data import Orders, RevisitData
 from vin.training.revisit.module import RevisitExperiment, build_part
 from vin.training.revisit.settings import RefitSettings
@@ -33,49 +35,87 @@ class _Reads:
 
 
 class RefitExperiment(RevisitExperiment):
+    """Trains the decoder."""
+
     model: LearnedMemory
     settings: RefitSettings
+    part, listened_to = "reader.decoder", "reader"
 
-    def __init__(self, data: RevisitData, settings: RefitSettings) -> None:
-        self.sharpens = bool(settings.sharpener_widths)
-        added = {"sharpener_widths": settings.sharpener_widths} if self.sharpens else {}
-        super().__init__(data, build_part(data, "reader.sharpener" if self.sharpens else "reader.decoder", **added))
+    def __init__(self, data: RevisitData, **added: Any) -> None:
+        super().__init__(data, build_part(data, self.part, **added))
         self._reads: dict[str, _Reads] = {}
 
     def on_train_start(self) -> None:
         orders = Orders(self.data.samplers, self.settings.seed, self.global_rank)
         batches = DataLoader(orders, None, sampler=range(self.settings.batches), num_workers=self.settings.workers)
-        part = self.model.get_submodule("reader.sharpener" if self.sharpens else "reader")
         seen: list[Any] = []
-        with part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
+        listener = self.model.get_submodule(self.listened_to)
+        with listener.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
             self.model.eval()
             for order in track(batches, "Rendering", disable=not self.trainer.is_global_zero, transient=True):
                 batch = self.data.transfer_batch_to_device(order, self.device)
                 queries = batch.episode.queries(batch.after, batch.target)
                 self.model(batch.episode.frames(), queries)
-                inputs = seen.pop() if self.sharpens else [seen.pop()[0].flatten(0, 1)]
+                if not seen:
+                    raise InputError(f"data.{batch.source}: its camera makes no use of {self.part}")
                 truths = [x.flatten(0, 1) for x in (batch.true_appearance.half(), batch.true_depth, batch.revisit)]
                 assert queries.camera is not None
                 reads = self._reads.setdefault(batch.source, _Reads(queries.camera, batch.episode.kind))
-                reads.batches.append([x.clone() for x in (*(x.half() for x in inputs), *truths)])
+                reads.batches.append([x.clone() for x in (*(x.half() for x in self.kept(*seen.pop())), *truths)])
         self.model.train()
         for reads in self._reads.values():
             reads.batches = [[torch.cat(column) for column in zip(*reads.batches, strict=True)]]
         super().on_train_start()
 
+    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """What to keep of a call to the module that is listened to, ``[N, ...]``."""
+        return (inputs[0].flatten(0, 1),)
+
     def losses(self, batch: Any) -> dict[str, Tensor]:
         sources = list(self._reads.values())
         counts = torch.tensor([len(reads.batches[0][0]) for reads in sources], dtype=torch.float)
         reads = sources[int(counts.multinomial(1))]
-        index = torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device)
-        *inputs, appearance, depth, revisit = reads.batches[0]
-        loss, sharpener = self.loss(reads.kind), self.model.reader.sharpener
-        if not self.sharpens:
-            view = self.model.reader(inputs[0][index, None].float(), reads.camera)
-            return dict(loss(view, appearance[index, None].float(), depth[index, None], revisit[index, None]).terms)
-        assert sharpener is not None
+        return self.score(reads, torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device))
+
+    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+        rendered, appearance, depth, revisit = (x[index, None] for x in reads.batches[0])
+        view = self.model.reader(rendered.float(), reads.camera)
+        return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
+
+
+class SharpenerExperiment(RefitExperiment):
+    part = listened_to = "reader.sharpener"
+
+    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return inputs
+
+    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+        *inputs, appearance, _, revisit = reads.batches[0]
         top, left = (int(torch.randint(max(size - _PATCH, 0) + 1, ())) for size in revisit.shape[1:])
         patches = (x[..., top : top + _PATCH, left : left + _PATCH][index] for x in (*inputs, appearance, revisit))
         *inputs, appearance, revisit = patches
-        view = View(sharpener(*(x.float() for x in inputs))[:, None])
-        return dict(loss(view, appearance[:, None].float(), revisit=revisit[:, None]).terms)
+        view = View(self.model.get_submodule(self.part)(*(x.float() for x in inputs))[:, None])
+        return dict(self.loss(reads.kind)(view, appearance[:, None].float(), revisit=revisit[:, None]).terms)
+
+
+class RangerExperiment(RefitExperiment):
+    part = listened_to = "reader.ranger"
+
+    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return inputs
+
+    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+        *inputs, _, depth, _ = reads.batches[0]
+        # Rays are judged one by one, so each comes from a read of its own.
+        columns = torch.randint(depth.shape[-1], index.shape, device=self.device)
+        found = self.model.get_submodule(self.part)(*(x[index, 0, columns].float() for x in inputs))
+        return {"depth": range_loss(found, depth[index, 0, columns])}
+
+
+def refit_experiment(data: RevisitData, settings: RefitSettings) -> RefitExperiment:
+    """For the part that ``settings`` name."""
+    if settings.sharpener_widths:
+        return SharpenerExperiment(data, sharpener_widths=settings.sharpener_widths)
+    if settings.ranger_width:
+        return RangerExperiment(data, ranger_width=settings.ranger_width)
+    return RefitExperiment(data)

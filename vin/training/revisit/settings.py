@@ -235,16 +235,20 @@ class RefitSettings(RevisitSettings):
         batches: How many batches of walks are rendered and kept on the device, before the clock starts.
         views: Reads in a step.
         sharpener_widths: Train the sharpener in place of the decoder; a memory without one gets one of these widths.
+        ranger_width: The same for the ranger, whose step takes one ray from each of its reads.
     """
 
     batches: int = 100
     views: int = 64
     sharpener_widths: list[int] = field(default_factory=list)
+    ranger_width: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("batches", "views"):
             require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+        one_part = not (self.ranger_width and self.sharpener_widths)
+        require(one_part, "ranger_width", self.ranger_width, "0 while the sharpener is trained")
 
 
 @dataclass
