@@ -100,8 +100,9 @@ class OccupancyMemory(HandWrittenMemory):
         cells = table(contents, "cells")
         # Sums of the two steps can cancel, which rounding must not turn into a wall.
         is_wall = cells.mask & (cells["sums"][..., 0] > 1e-3)
-        casts = zip(cells["key"], is_wall, origin[:, 0], direction[:, 0], strict=True)
-        depth = torch.stack([self._cast(key[walls], *beams, distance) for key, walls, *beams in casts])[:, None, None]
+        items = zip(cells["key"], is_wall, origin[:, 0], direction[:, 0], strict=True)
+        ranges = [self._cast(key[walls], start, along, distance) for key, walls, start, along in items]
+        depth = torch.stack(ranges)[:, None, None]
         return View(depth[:, :, None][:, :, :0], depth, (depth > 0).to(depth.dtype))
 
     def _cast(self, walls: Tensor, origin: Tensor, direction: Tensor, distance: Tensor) -> Tensor:
