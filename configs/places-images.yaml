@@ -6,10 +6,11 @@ batch: 32
 images:
   share: 0.6
   cell: 2
+  wide: true
 trainer:
-  max_steps: 3500
+  max_steps: 2800
   validations: 1
 optimizer:
-  lr: 0.015
+  lr: 0.02
   weight_decay: 0.05
-  warmup: 0.1
+  warmup: 0.05

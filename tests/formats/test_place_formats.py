@@ -12,7 +12,7 @@ from vin.modules.place_weights import load_place_weights, save_place_weights
 V1 = Path(__file__).with_name("places-v1")
 
 
-@pytest.mark.parametrize("folder", [V1, V1.with_name("places-v2")], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [V1.with_name(f"places-v{n}") for n in (1, 2, 3)], ids=lambda path: path.name)
 def test_released_image_weights_give_their_descriptors_and_places_and_survive_saving_again(folder, tmp_path):
     kept = torch.load(folder / "answers.pt")
     save_place_weights(load_place_weights(ImagePlaces(), folder / "images.pt"), tmp_path / "weights.pt")

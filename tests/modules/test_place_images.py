@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate, normalize, pad
 from vin.data.image_folders import read_traversals
 from vin.errors import InputError
 from vin.modules.aerial.heads import AerialHeads
-from vin.modules.place_encoder import local_mean
+from vin.modules.place_encoder import ImageEncoder, local_mean, nudges, warp
 from vin.modules.place_images import ImagePlaces, match_mutually, match_regions
 from vin.modules.place_weights import load_place_weights, save_place_weights
 
@@ -39,6 +39,27 @@ def test_every_descriptor_matches_its_copy_moved_sideways_but_not_moved_down():
     query = normalize(torch.randn(4, 6, 16), dim=-1)
     shares = match_mutually(query, torch.stack([query.roll(2, 1), query.roll(2, 0)]))
     assert shares.tolist() == pytest.approx([1, 0], abs=1e-3)
+
+
+def test_nudges_are_in_pixels():
+    images = torch.rand(1, 1, 16, 32)
+    moved = warp(images, nudges(torch.tensor([[3.0, -2, 0]]), 16, 32))
+    torch.testing.assert_close(moved[..., 2:, :-3], images[..., :-2, 3:], rtol=0, atol=1e-4)
+    assert nudges(torch.tensor([[0.0, 0, 4]]), 16, 32)[0].diag().tolist() == [1.25, 1.25, 1]
+
+
+def test_queries_are_aligned_by_the_offset_that_is_stored_with_the_weights(tmp_path):
+    model, scenes = load_place_weights(ImagePlaces(), "learned-places-images"), torch.rand(6, 1, 16, 64)
+    model.encoder.offset.copy_(torch.tensor([5, 0, 0]))
+    save_place_weights(model, tmp_path / "weights.pt")
+    model = load_place_weights(ImagePlaces(), tmp_path)
+    assert model.compare(scenes.roll(5, 3), scenes).diagonal().min() > 0.7
+    assert model.compare(scenes, scenes).diagonal().max() < 0.3
+
+
+def test_a_wide_encoder_needs_small_cells():
+    with pytest.raises(InputError, match="cell: got 4"):
+        ImageEncoder(4, wide=True)
 
 
 def test_no_query_changes_the_belief_of_another_and_the_order_of_references_means_nothing():

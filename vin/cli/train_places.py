@@ -36,6 +36,7 @@ class ImageSettings:
         share: Only this first share of the route is used. The closing exam asks about the rest.
         validation: The last part of that share, which is held out to validate on.
         cell: Pixels along a cell of the encoder: 2, or 4 for a coarser one. A run whose config names none has 4.
+        wide: With a cell of 2, a wider and more accurate encoder, which is trained by Muon in place of AdamW.
         backbone: The name or folder of a pretrained DINOv2, whose projection is fitted after the encoder is trained.
     """
 
@@ -44,6 +45,7 @@ class ImageSettings:
     share: float = 0.6
     validation: float = 0.15
     cell: int = 4
+    wide: bool = False
     backbone: str | None = None
 
     def __post_init__(self) -> None:
@@ -95,7 +97,7 @@ def main(argv: Sequence[str]) -> None:
         count = len(list_images(str(images.reference)))
         used = int(images.share * count)
         traversals = read_traversals(str(images.reference), str(images.query), slice(used))
-        model = ImagePlaces(cell=images.cell)
+        model = ImagePlaces(cell=images.cell, wide=images.wide and images.cell == 2)
         experiment = ImageExperiment(model, settings, traversals, settings.batch, images.validation)
         unseen = [f"--reference={images.reference}", f"--query={images.query}", f"--last={count - used}"]
         unseen += [] if name is None else [f"--backbone={name}"]

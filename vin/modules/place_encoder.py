@@ -4,40 +4,67 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import affine_grid, grid_sample, normalize
 
 from vin.errors import InputError
 
-# Channels, kernel size and stride of the hidden layers, by the side of a cell in pixels.
-_LAYERS = {2: ((16, 3, 1), (32, 4, 2)), 4: ((24, 6, 2), (48, 4, 2), (48, 3, 1))}
+# Channels, kernel size and stride of the layers, by the side of a cell in pixels and whether the encoder is wide.
+_LAYERS = {
+    (2, True): ((24, 3, 1), (48, 4, 2), (96, 3, 1), (48, 1, 1)),
+    (2, False): ((16, 3, 1), (32, 4, 2), (32, 3, 1)),
+    (4, False): ((24, 6, 2), (48, 4, 2), (48, 3, 1), (32, 3, 1)),
+}
 
 
 class ImageEncoder(nn.Module):
     """Grey images ``[N, 1, H, W]`` in [0, 1] to local features ``[N, C, H / cell, W / cell]``.
 
     Cells of 2 pixels see little around them, so they cannot learn the training route by heart, and their length is a
-    learned confidence. Cells of 4 have unit length; they are less accurate and take a quarter of the memory.
+    learned confidence. Cells of 4 have unit length; they are less accurate and take a quarter of the memory. A
+    ``wide`` encoder is the most accurate: it also sees the finest detail, and takes four times the arithmetic.
+    Its ``offset`` is the step of `nudges` that laid the training queries on their references.
     """
 
-    def __init__(self, cell: int = 2) -> None:
+    offset: Tensor
+
+    def __init__(self, cell: int = 2, wide: bool = False) -> None:
         super().__init__()
-        if cell not in _LAYERS:
-            raise InputError(f"cell: got {cell}; it needs one of {list(_LAYERS)}")
-        self.cell, self.layers, before = cell, nn.Sequential(), 2
-        for after, size, stride in _LAYERS[cell]:
-            convolution = nn.Conv2d(before, after, size, stride, (size - 1) // 2, bias=False)
-            self.layers.extend([convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True)])
+        if (cell, wide) not in _LAYERS:
+            raise InputError(f"cell: got {cell}; it needs 2, or 4 for an encoder that is not wide")
+        self.cell, self.wide, self.layers, before = cell, wide, nn.Sequential(), 4 if wide else 2
+        for after, size, stride in _LAYERS[cell, wide]:
+            if self.layers:
+                self.layers.extend([nn.BatchNorm2d(before), nn.ReLU(inplace=True)])
+            self.layers.append(nn.Conv2d(before, after, size, stride, (size - 1) // 2, bias=False))
             before = after
-        self.layers.extend([nn.Conv2d(before, 32, 3, 1, 1, bias=False), nn.BatchNorm2d(32, affine=False)])
+        self.layers.append(nn.BatchNorm2d(before, affine=False))
+        self.register_buffer("offset", torch.zeros(3), persistent=wide)
 
     def forward(self, images: Tensor) -> Tensor:
         spread, mean = torch.std_mean(images, (2, 3), keepdim=True)
-        inputs = torch.cat([local_contrast(images), (images - mean) / (spread + 0.02)], 1)
-        features = self.layers(inputs.contiguous(memory_format=torch.channels_last))
+        inputs = [local_contrast(images), (images - mean) / (spread + 0.02)]
+        if self.wide:
+            fine = (images + 0.02).log()
+            fine = fine - local_mean(fine, 3)
+            inputs += [fine / (local_mean(fine.square(), 3).sqrt() + 0.006), (8 * fine).tanh()]
+        features = self.layers(torch.cat(inputs, 1).contiguous(memory_format=torch.channels_last))
         if self.cell == 4:
             return normalize(features, dim=1)
-        confidence, direction = features.split([1, 31], 1)
+        confidence, direction = features.split([1, features.shape[1] - 1], 1)
         return direction * ((confidence + 1).sigmoid() * (direction.square().sum(1, keepdim=True) + 1e-12).rsqrt())
+
+
+def nudges(steps: Tensor, height: int, width: int) -> Tensor:
+    """Matrices ``[N, 3, 3]`` for `warp`, from pixels ``[N, 3]``: across, down, and of zoom at the sides."""
+    across, down, zoom = (2 * steps / steps.new_tensor([width, height, width])).unbind(1)
+    zero = torch.zeros_like(zoom)
+    return torch.stack([1 + zoom, zero, across, zero, 1 + zoom, down, zero, zero, 1 + zero], 1).view(-1, 3, 3)
+
+
+def warp(images: Tensor, matrices: Tensor) -> Tensor:
+    """``[N, C, H, W]`` as seen through affine ``matrices`` ``[N, 3, 3]``, in which the frame spans -1 to 1."""
+    grid = affine_grid(matrices[:, :2], list(images.shape), align_corners=False)
+    return grid_sample(images, grid, "bicubic", padding_mode="reflection", align_corners=False)
 
 
 def local_contrast(images: Tensor) -> Tensor:

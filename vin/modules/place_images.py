@@ -12,7 +12,7 @@ from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 
 from vin.modules.place_backbone import Backbone
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
-from vin.modules.place_encoder import ImageEncoder
+from vin.modules.place_encoder import ImageEncoder, nudges, warp
 
 _REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and across
 _IMAGES_AT_ONCE = 256
@@ -36,22 +36,27 @@ class ImagePlaces(nn.Module):
     affects another's answer.
 
     Args:
-        cell: That of the `ImageEncoder`. `load_place_weights` sets it to the file's.
+        cell, wide: Those of the `ImageEncoder`. `load_place_weights` sets them to the file's.
         backbone: A pretrained network, whose descriptor joins the encoder's.
     """
 
-    def __init__(self, shortlist: int = 12, cell: int = 2, backbone: Backbone | None = None) -> None:
+    def __init__(
+        self, shortlist: int = 12, cell: int = 2, backbone: Backbone | None = None, wide: bool = False
+    ) -> None:
         super().__init__()
-        self.shortlist, self.encoder, self.backbone = shortlist, ImageEncoder(cell), backbone
+        self.shortlist, self.encoder, self.backbone = shortlist, ImageEncoder(cell, wide), backbone
         weights = {"appearance": 30.0, "features": 90.0}
         self.belief = PlaceCompatibility({name: _Scored() for name in weights}, weights, _NEUTRAL)
         self.belief.requires_grad_(False)
 
     def describe(self, images: Tensor) -> Tensor:
-        """Unit descriptors ``[N, D]`` for any `PlaceCompatibility`. The mirror image gives a second opinion."""
-        return _in_parts(
-            lambda x: normalize(torch.cat([self.encoder(x), self.encoder(x.flip(-1))], 1).flatten(1)), images
-        )
+        """Unit descriptors ``[N, D]`` for any `PlaceCompatibility`."""
+
+        def descriptors(part: Tensor) -> Tensor:
+            views = [part] if self.encoder.wide else [part, part.flip(-1)]  # a small encoder needs a second opinion
+            return normalize(torch.cat([self.encoder(view) for view in views], 1).flatten(1))
+
+        return _in_parts(descriptors, images)
 
     @torch.no_grad()
     def forward(self, queries: Tensor, references: Tensor) -> PlaceBelief:
@@ -75,7 +80,8 @@ class ImagePlaces(nn.Module):
     @torch.no_grad()
     def compare(self, queries: Tensor, references: Tensor) -> Tensor:
         """The cosines ``[Q, P]`` of descriptors, less what the references have in common."""
-        cosine = _compare(self.describe, queries, references)
+        alignment = nudges(self.encoder.offset.expand(len(queries), 3), *queries.shape[2:])
+        cosine = _compare(self.describe, warp(queries, alignment).clamp(0, 1), references)
         if self.backbone is None:
             return cosine
         # The backbone's cosines are two thirds of the encoder's, so this sum keeps their scale.
@@ -90,7 +96,7 @@ def _compare(describe: Callable[[Tensor], Tensor], queries: Tensor, references: 
     # The nearest two are the reference itself and, often, the same place again.
     nearest = _in_parts(lambda x: (x @ stored.T).topk(min(_NEIGHBOURS + 2, len(stored))).values[:, 2:], stored)
     cosine = _in_parts(lambda x: normalize(describe(x) - common) @ stored.T, queries)
-    return cosine - 0.5 * nearest.sum(1) / _NEIGHBOURS
+    return cosine - 0.25 * nearest.sum(1) / _NEIGHBOURS
 
 
 def _light(images: Tensor) -> Tensor:

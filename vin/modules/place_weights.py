@@ -17,14 +17,16 @@ from vin.storage import load_versioned, save_versioned
 
 WEIGHTS_FILE = "weights.pt"
 _SHIPPED = Path(__file__).parents[1] / "weights"
-_FORMAT = "vin-places", 2
+_FORMAT = "vin-places", 3
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_place_weights(model: nn.Module, path: str | Path) -> None:
     """Of a backbone, only the projection and a signature of the network are saved."""
     weights = {name: x.cpu() for name, x in model.state_dict().items() if not name.startswith("backbone.")}
-    settings: dict[str, Any] = {"cell": model.encoder.cell} if isinstance(model, ImagePlaces) else {}
+    settings: dict[str, Any] = {}
+    if isinstance(model, ImagePlaces):
+        settings = {"cell": model.encoder.cell, "wide": model.encoder.wide}
     if isinstance(model, ImagePlaces) and model.backbone is not None:
         settings["backbone"] = {"projection": model.backbone.projection.cpu(), "signature": model.backbone.signature()}
     save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights, **settings})
@@ -39,9 +41,9 @@ def load_place_weights(model: Model, name: str | Path) -> Model:
     saved = load_versioned(path / WEIGHTS_FILE if path.is_dir() else path, *_FORMAT)
     if saved["model"] != type(model).__name__:
         raise InputError(f"{name}: it holds weights for {saved['model']}; this needs those of {type(model).__name__}")
-    cell = saved.get("cell", 4)  # version 1 had no other
-    if isinstance(model, ImagePlaces) and model.encoder.cell != cell:
-        model.encoder = ImageEncoder(cell).to(model.belief.threshold)
+    cell, wide = saved.get("cell", 4), saved.get("wide", False)  # the versions without them had no other
+    if isinstance(model, ImagePlaces) and (model.encoder.cell, model.encoder.wide) != (cell, wide):
+        model.encoder = ImageEncoder(cell, wide).to(model.belief.threshold)
     weights = saved["weights"]
     if isinstance(model, ImagePlaces) and model.backbone is not None:
         projection = _projection(saved.get("backbone"), model.backbone, name)

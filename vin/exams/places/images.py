@@ -51,7 +51,7 @@ def examine_images(
             scores["no backbone"] = model(queries, references).log_prob[:, :-1]
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            untrained = ImagePlaces(cell=model.encoder.cell).eval().to(device)
+            untrained = ImagePlaces(cell=model.encoder.cell, wide=model.encoder.wide).eval().to(device)
         scores["untrained"] = untrained(queries, references).log_prob[:, :-1]
         # No one normalisation suits every route, so this rival gets its best on the very images that are scored.
         rivals = (_normalised(queries, *how) @ _normalised(references, *how).T for how in _NORMALISATIONS)
