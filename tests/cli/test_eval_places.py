@@ -85,6 +85,13 @@ def test_training_on_folders_ends_by_examining_the_unused_frames(tmp_path):
     assert json.loads((out / "matches.jsonl").read_text().splitlines()[0])["reference"] == "12.png"
 
 
+@pytest.mark.parametrize("setting", ["share=5", "validation=1", "cell=3", "query=null"])
+def test_bad_image_settings_are_named_before_any_training(setting, tmp_path, capsys):
+    given = ["--images.reference=day", "--images.query=dusk", f"--images.{setting}"]
+    assert main(["train", "--config", "places-images", "--out", str(tmp_path / "out"), *given]) == 1
+    assert f"images.{setting.partition('=')[0]}: got" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
 def test_the_corridor(recording, tmp_path):
     corridor = recording("vpr_corridor")
     folders = ["--reference", str(corridor / "ref"), "--query", str(corridor / "query")]
