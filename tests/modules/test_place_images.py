@@ -14,8 +14,8 @@ from vin.modules.place_weights import load_place_weights, save_place_weights
 
 def test_regions_match_a_plain_search():
     query, reference = normalize(torch.randn(2, 1, 5, 4, 6), dim=2)
-    padded = pad(reference, (8, 8, 2, 2))
-    products = [(query * padded[..., y : y + 4, x : x + 6]).sum(1) for y in range(5) for x in range(17)]
+    padded = pad(reference, (5, 5, 2, 2))
+    products = [(query * padded[..., y : y + 4, x : x + 6]).sum(1) for y in range(5) for x in range(11)]
     expected = torch.nn.functional.avg_pool2d(torch.stack(products), 2).amax(0).mean()
     torch.testing.assert_close(match_regions(query, reference, 2)[0, 0], expected)
 
@@ -35,14 +35,10 @@ def test_the_local_mean_is_that_of_pooling():
         torch.testing.assert_close(local_mean(images, size), expected)
 
 
-def test_matches_count_after_a_turn_or_a_tilt_but_less_when_they_spread_over_rows_or_scatter():
-    query = normalize(torch.randn(16, 24, 64), dim=-1)
-    ahead = torch.cat([query[:8].roll(-2, 0), query[8:].roll(2, 0)])
-    views = [query, query.roll(5, 1), query.roll(1, 0), ahead, query[:, torch.randperm(24)]]
-    same, turned, tilted, spread, scattered = match_mutually(query, torch.stack(views)).tolist()
-    neighbours = 2 * (15 * 24 + 16 * 23 + 2 * 15 * 23) / (16 * 24)  # of a cell, on average
-    assert same == pytest.approx(0.4 + neighbours / 8, abs=1e-4)
-    assert min(turned, tilted) > 0.85 * same and max(spread, scattered) < 0.65 * same
+def test_every_descriptor_matches_its_copy_moved_sideways_but_not_moved_down():
+    query = normalize(torch.randn(4, 6, 16), dim=-1)
+    shares = match_mutually(query, torch.stack([query.roll(2, 1), query.roll(2, 0)]))
+    assert shares.tolist() == pytest.approx([1, 0], abs=1e-3)
 
 
 def test_nudges_are_in_pixels():

@@ -14,12 +14,10 @@ from vin.modules.place_backbone import Backbone
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
 from vin.modules.place_encoder import ImageEncoder, nudges, warp
 
-_REACH = (2, 8)  # feature cells, of 4 pixels, that a region may move down and across
+_REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and across
 _IMAGES_AT_ONCE = 256
 _NEUTRAL = 0.1  # the score that is evidence neither for a place nor against it
 _NEIGHBOURS = 20
-_LEAST_TRUST = 0.2  # in the matches, so that they still decide where the descriptor sees nothing
-_ROLLS = (-0.06, 0.0, 0.06)  # radians
 _SURE = 0.14  # with a backbone, the best cosine at which the matches count for half
 
 
@@ -64,16 +62,16 @@ class ImagePlaces(nn.Module):
     def forward(self, queries: Tensor, references: Tensor) -> PlaceBelief:
         """The belief ``[Q, P + 1]``; references off a query's shortlist get no mass."""
         appearance = self.compare(queries, references)
-        regions = match_regions(_in_parts(gradient_cells, queries), _in_parts(gradient_cells, references), 4)
+        regions = match_regions(_in_parts(gradient_cells, queries), _in_parts(gradient_cells, references), 2)
         listed = torch.zeros_like(appearance, dtype=torch.bool)
         for scores, count in ((appearance, self.shortlist), (regions, 2 * self.shortlist)):
             listed.scatter_(1, scores.topk(min(count, len(references))).indices, True)
         matches = count_matches(queries, references, listed)
         excess = (matches - matches.nanmedian(1, keepdim=True).values).nan_to_num().clamp(min=0)
-        most, likeliest = matches.nan_to_num(-1).topk(min(5, self.shortlist, len(references)))
+        most, likeliest = matches.nan_to_num().max(1)
         # The more the light differs, the more matches it takes to outweigh the descriptor.
-        change = (_light(queries)[:, None] - _light(references)[likeliest]).square().mean(2).sqrt().mean(1, True)
-        trust = _LEAST_TRUST + (most[:, :1] / (0.02 + 0.45 * change).clamp(max=0.3)).clamp(max=2) ** 6
+        change = (_light(queries) - _light(references)[likeliest]).square().mean(1).sqrt()
+        trust = (most / (0.03 + 0.3 * change).clamp(max=0.2)).clamp(max=2)[:, None] ** 6
         if self.backbone is not None:  # two descriptors that agree on a place are seldom wrong
             trust = trust / (1 + (appearance.amax(1, keepdim=True).clamp(min=0) / _SURE) ** 4)
         channels = {"appearance": 5 * appearance * appearance.abs(), "features": _NEUTRAL + trust * excess}
@@ -140,44 +138,22 @@ def count_matches(queries: Tensor, references: Tensor, listed: Tensor) -> Tensor
     stored = _in_parts(local_descriptors, references)
     share = queries.new_full(listed.shape, torch.nan)
     for q, query in enumerate(queries):
-        share[q, listed[q]] = match_mutually(local_descriptors(query[None])[0], stored[listed[q]]).to(share.dtype)
+        ours = local_descriptors(query[None])[0]
+        # A few at a time keep the table of similarities in a processor's cache.
+        parts = stored[listed[q]].split(4 if query.is_cpu else _IMAGES_AT_ONCE)
+        share[q, listed[q]] = torch.cat([match_mutually(ours, theirs) for theirs in parts]).to(share.dtype)
     return share
 
 
 def match_mutually(query: Tensor, references: Tensor) -> Tensor:
-    """The weighted share ``[P]`` of descriptors ``[h, w, D]`` with a mutual nearest one in ``[P, h, w, D]``.
-
-    Matches count as far as they agree on one pitch and roll of the camera. A step sideways or a turn moves points
-    along their rows, but a step ahead spreads them over the rows, and that tells a place from the next.
-    """
+    """The weighted share ``[P]`` of descriptors ``[h, w, D]`` with a mutual nearest one in ``[P, h, w, D]``."""
     height, width = query.shape[:2]
-    # A few at a time keep the table of similarities in a processor's cache.
-    found = [_nearest(query, part) for part in references.split(4 if query.is_cpu else _IMAGES_AT_ONCE)]
-    match, weight = (torch.cat(parts) for parts in zip(*found, strict=True))
-    cell = torch.arange(height * width, device=match.device)
-    moves = torch.stack([match // width - cell // width, match % width - cell % width], 1).float()
-    weight = weight * (0.4 + _coherence(moves.unflatten(2, (height, width))))
-    across = cell % width + (moves[:, 1] - (width - 1)) / 2
-    rise = moves[:, 0] - moves.new_tensor(_ROLLS)[:, None, None] * across
-    # Each match votes for a pitch, in quarters of a cell, and partly for the pitches near it.
-    pitch = torch.arange(-4 * height, 4 * height + 1).to(weight) / 4
-    chosen = (4 * (rise + height)).round().long().clamp(0, len(pitch) - 1)
-    votes = weight.new_zeros(*rise.shape[:2], len(pitch)).scatter_add_(2, chosen, weight.expand_as(rise))
-    support = votes @ (1 + ((pitch[:, None] - pitch) / 0.6) ** 2).reciprocal()
-    return (support * (-8 * (pitch / height) ** 2).exp()).amax((0, 2)) / len(cell)
-
-
-def _nearest(query: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
-    """Each descriptor's nearest cell ``[P, h w]``, and a weight that is zero unless the choice is mutual."""
     similarity = query.flatten(0, 1) @ references.flatten(1, 2).mT
     best, match = similarity.max(2)
-    return match, (best >= similarity.amax(1).gather(1, match)) * best.clamp(min=0) ** 2
-
-
-def _coherence(moves: Tensor) -> Tensor:
-    """The share ``[P, h w]`` of each cell's eight neighbours that ``moves`` ``[P, 2, h, w]`` takes along with it."""
-    around = unfold(pad(moves, (1, 1, 1, 1), value=torch.inf), 3).unflatten(1, (2, 9))
-    return (((around - around[:, :, 4:5]).abs().amax(1) <= 1).sum(1) - 1) / 8
+    mutual = best >= similarity.amax(1).gather(1, match)
+    # A step sideways moves a point far across the image but little up or down; a step ahead does both.
+    rise = (match // width - torch.arange(height * width, device=match.device) // width) / (0.12 * height)
+    return (mutual * best.clamp(min=0) ** 4 * (-0.5 * rise.square().clamp(max=60)).exp()).mean(1)
 
 
 def gradient_cells(images: Tensor) -> Tensor:
@@ -188,7 +164,6 @@ def gradient_cells(images: Tensor) -> Tensor:
 
 def local_descriptors(images: Tensor) -> Tensor:
     """At every second pixel, the roots of 3 x 3 histograms of gradient direction: ``[N, h, w, 72]``."""
-    images = pad(images, (2, 2, 2, 2), mode="replicate")  # after a turn, the edges may be all that two views share
     cells = avg_pool2d(avg_pool2d(_oriented_gradients(images, 1.0), 3, 1, 1), 3, 1)
     roots = unfold(cells, 3, dilation=3, stride=2).mT.sqrt()
     descriptors = normalize(roots - roots.mean(-1, keepdim=True), dim=-1, eps=0.1)
