@@ -7,23 +7,20 @@ import math
 import pytest
 import torch
 
-from vin.data.worlds import PictureWalk, YardWalk, fresh_rooms, fresh_yards
+from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.errors import InputError
 from vin.geometry import AngularCamera, PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, RevisitLoss
 
 
 def strips(**settings):
-    return (
-        LearnedMemory(9, "labels", samples=2, decoder_widths=(8, 8), matches=128, surface_widths=(8,), **settings)
-        .double()
-        .eval()
-    )
+    parts = {"decoder_widths": (8, 8), "surface_widths": (8,), "momentum": True}
+    return LearnedMemory(9, "labels", samples=2, matches=128, **parts, **settings).double().eval()
 
 
 def pictures(**settings):
     parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True, "track_colour": True}
-    return LearnedMemory(3, "rgb", matches=128, lmax=2, **parts, **settings).double().eval()
+    return LearnedMemory(3, "rgb", matches=128, lmax=2, temper=True, **parts, **settings).double().eval()
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +35,14 @@ def room():
     return fresh_rooms(2, 0, walk, stream="validation", dtype=torch.float64)
 
 
-@pytest.fixture(params=["strips", "pictures", "trusted"])
+@pytest.fixture(params=["strips", "pictures", "trusted", "scans", "monocular"])
 def case(request, yard, room):
+    where = {"stream": "validation", "dtype": torch.float64}
+    if request.param == "scans":
+        memory = LearnedMemory(0, "none", decoder_widths=(8,), matches=64, chunk=4, ranger_width=8).double().eval()
+        return memory, floor_plans(2, 0, LaserRanges(frames=20, beams=48, step=(0.1, 0.2)), **where)
+    if request.param == "monocular":
+        return pictures(), fresh_rooms(2, 0, PictureWalk(frames=20, width=20, height=14, monocular=True), **where)
     return (strips(), yard) if request.param == "strips" else (pictures(trust_poses=request.param == "trusted"), room)
 
 
@@ -124,7 +127,7 @@ def test_the_odometry_frame_means_nothing(case):
 
 
 def test_the_look_ahead_loss_reaches_every_head(yard):
-    memory = strips(local_radius=4.0).train()
+    memory = strips(local_radius=4.0, constant_heads=()).train()
     after = torch.arange(30, 56).expand(2, -1)
     step = memory(yard.frames(), yard.queries(after, after + 8))
     RevisitLoss("labels")(step.view, yard.appearance[:, 38:], yard.depth[:, 38:]).total.backward(retain_graph=True)
@@ -204,6 +207,8 @@ def test_a_full_circle_has_no_seam():
         {"constant_heads": ["nose"]},
         {"decoder_widths": []},
         {"pose_tolerance": -1},
+        {"ranger_width": -1},
+        {"temper": True, "appearance": "latent"},
         {"surface_widths": [0]},
         {"sharpener_widths": [8], "samples": 2},
         {"even_exposure": True, "appearance": "latent"},

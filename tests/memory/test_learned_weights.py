@@ -112,6 +112,39 @@ def test_the_surface_head_earns_its_place_on_noisy_depth():
 
 
 @torch.no_grad()
+def test_momentum_steadies_the_poses_of_a_smooth_walk():
+    walk = fresh_yards(2, 1, YardWalk(noise=4, depth_noise=0.01), stream="validation")[:, :150]
+
+    def roughness(**settings):
+        paths = level(load_memory("learned-yard", **settings)(walk.frames()).poses), level(walk.world_from_camera)
+        found, true = (yaw_pose.between(path[:, 60:-1], path[:, 61:]) for path in paths)
+        return (found - true).norm(dim=-1).mean()
+
+    assert roughness() < 0.5 * roughness(momentum=False)
+
+
+@torch.no_grad()
+def test_momentum_gives_way_to_a_sudden_turn():
+    walk = fresh_yards(2, 1, YardWalk(noise=4), stream="validation")
+    there_and_back = walk[:, torch.cat([torch.arange(90), torch.arange(88, 60, -1)])]
+    assert pose_error(load_memory("learned-yard")(there_and_back.frames()).poses, there_and_back).max() < 0.03
+
+
+@torch.no_grad()
+def test_the_ranger_earns_its_place_among_chairs():
+    ranges = LaserRanges(frames=120, step=(0.3, 0.3), chairs=(12, 12), pose_error=(0.02, 0.02), exact_odometry_share=1)
+    walk, after = floor_plans(2, 1, ranges, stream="validation"), torch.arange(70, 110, 4).expand(2, -1)
+    memory, truth = load_memory("learned-laser", trust_poses=True), walk.depth[:, after[0] + 10]
+
+    def hits():
+        error = memory(walk.frames(), walk.queries(after, after + 10)).view.depth - truth
+        return (error.abs() < (0.02 * truth).clamp_min(0.1))[truth > 0].float().mean()
+
+    with_ranger, memory.reader.ranger = hits(), None
+    assert with_ranger > hits() + 0.01
+
+
+@torch.no_grad()
 def test_colour_holds_a_slide_along_a_bare_wall():
     camera, count = PinholeCamera.from_fov(1.2, 48, 36), 25
     along = torch.stack([torch.zeros(count), 0.03 * torch.arange(count)], -1)[None]

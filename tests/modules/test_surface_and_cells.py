@@ -5,7 +5,8 @@ import torch
 
 from vin.geometry import AngularCamera, PinholeCamera, yaw_pose
 from vin.modules.cells import merge, turn_moments, view_harmonics
-from vin.modules.surface import drop_flying_pixels, estimate_surface, guess_missing, relative_noise
+from vin.modules.flying_pixels import land_flying_pixels
+from vin.modules.surface import estimate_surface, guess_missing, relative_noise
 from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
 from vin.modules.unet import UNet, fill_holes
@@ -102,17 +103,15 @@ def test_a_correcting_network_still_learns_after_being_silenced():
     assert loss < 0.1
 
 
-def test_flying_pixels_are_dropped_and_a_clean_thin_pole_is_kept():
+def test_flying_pixels_land_on_their_own_surface_and_a_clean_thin_pole_is_kept():
     camera, clean = PinholeCamera.from_fov(1.0, 24, 16), torch.full((1, 1, 16, 24), 4.0)
     clean[..., :8], clean[..., 18] = 2.0, 1.0
-    assert torch.equal(drop_flying_pixels(clean, camera), clean)
+    assert torch.equal(land_flying_pixels(clean, camera), clean)
 
     flown = clean.clone()
     flown[..., 7] += torch.tensor([0.3, 0.9, 0.5, 1.0]).repeat(4)
     flown[..., 8] -= torch.tensor([0.9, 0.2, 0.7, 0.3]).repeat(4)
-    kept = drop_flying_pixels(flown, camera)
-    assert not kept[..., 7:9].any()
-    assert torch.equal(kept[..., :7], clean[..., :7]) and torch.equal(kept[..., 9:18], clean[..., 9:18])
+    torch.testing.assert_close(land_flying_pixels(flown, camera)[..., :18], clean[..., :18])
 
 
 def test_the_surface_head_leaves_a_clean_frame_alone_beside_a_noisy_one():

@@ -42,6 +42,13 @@ def test_only_the_decoder_changes(tmp_path):
             "--sharpener_widths [8] --batches 1 --data.rooms.questions 4 --data.rooms.ranges.frames 12 "
             "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
         ),
+        (
+            "laser-ranger",
+            {"channels": 0, "appearance": "none"},
+            "reader.ranger.",
+            "--ranger_width 8 --batches 1 --data.coarse.questions 4 --data.coarse.ranges.frames 12 "
+            "--data.fine.questions 4 --data.fine.ranges.frames 12",
+        ),
     ],
 )
 def test_a_missing_part_is_added_and_trained_alone(tmp_path, config, settings, part, options):

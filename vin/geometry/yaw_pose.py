@@ -16,10 +16,14 @@ def wrap(angle: Tensor) -> Tensor:
 
 def turn(yaw: Tensor, vectors: Tensor) -> Tensor:
     """Turn ``vectors`` ``[..., 2 or 3]`` anticlockwise about z by ``yaw`` ``[...]``."""
-    cos, sin = yaw.cos(), yaw.sin()
     x, y, *height = vectors.unbind(-1)
-    turned_x = cos * x - sin * y
-    return torch.stack([turned_x, sin * x + cos * y, *(z.expand_as(turned_x) for z in height)], -1)
+    x, y = turn_plane(yaw.cos(), yaw.sin(), x, y)
+    return torch.stack([x, y, *(z.expand_as(x) for z in height)], -1)
+
+
+def turn_plane(cos: Tensor, sin: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for coordinates that are kept apart."""
+    return (cos * x).addcmul(sin, y, value=-1), (sin * x).addcmul(cos, y)
 
 
 def transform(a_from_b: Tensor, points: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vin.geometry.cameras import AngularCamera, Camera, PinholeCamera
+from vin.geometry.cameras import AngularCamera, Camera, PinholeCamera, Projection
 from vin.geometry.pose import PoseTW
 from vin.geometry.solver import full_precision
 
@@ -37,15 +37,20 @@ def land(
     back, (x, y, z) = world_from_camera.inverse(), points.mT.contiguous()[:, None].split(1, 2)
     by_x, by_y, by_z = back.R.split(1, 3)
     local = (by_x * x).addcmul_(by_y, y).addcmul_(by_z, z).add_(back.t[..., None]).mT
-    column, row, depth = camera.expand(*world_from_camera.shape).project(local)
+    at = camera.expand(*world_from_camera.shape).project(local)
+    return find_pixels(at, camera, None if mask is None else mask[:, None] if mask.ndim == 2 else mask, near)
+
+
+def find_pixels(at: Projection, camera: Camera, mask: Tensor | None = None, near: float = 0.05) -> Landing:
+    """The pixel that each projected point falls in, or 0 if there is none."""
+    column, row, depth = at
     column, row = (column + 0.5).floor_(), (row + 0.5).floor_()
     if isinstance(camera, AngularCamera) and camera.wraps:
         column = column % camera.width  # a point straight behind lies on the edge of the last column
     # Comparisons cost several times as much as arithmetic, so there is one: on the least of the margins.
     margin = (depth - near).minimum(column).minimum(camera.width - 1 - column)
     visible = margin.minimum(row).minimum(camera.height - 1 - row) >= 0
-    if mask is not None:
-        visible = visible & (mask[:, None] if mask.ndim == 2 else mask)
+    visible = visible if mask is None else visible & mask
     return Landing(torch.where(visible, column.add(row, alpha=camera.width), 0).long(), depth, visible)
 
 

@@ -33,6 +33,7 @@ _MEANS = {
     "moments": "weight",
 }
 _AXIS_BITS, _LEVELS = 19, 16
+_GUESS_WEIGHT = 0.1
 _GRID_OFFSET = 0.382  # keeps walls at round coordinates off the voxels' faces
 
 
@@ -54,6 +55,11 @@ def turn_moments(yaw: Tensor, moments: Tensor) -> Tensor:
 def maturity(weight: Tensor) -> Tensor:
     """A cue from a cell's weight that levels off, so that a slow walk looks like a quick one."""
     return (weight / (1 + weight / 8)).log() / 2
+
+
+def worth(footprint: Tensor, measured: Tensor, cell_size: float) -> Tensor:
+    """The weight of one sighting. A pixel says little about a cell if it is much wider, or if its depth is a guess."""
+    return (_GUESS_WEIGHT + (1 - _GUESS_WEIGHT) * measured) / (1 + (footprint / (2 * cell_size)) ** 2)
 
 
 def measured_cells(cells: Table, measured_at: int | None) -> Table:

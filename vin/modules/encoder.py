@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vin.modules.unet import Conv
+from vin.modules.unet import Conv, pool_columns
 
 _SECTORS = 8
 
@@ -58,6 +58,4 @@ class PlaceEncoder(nn.Module):
         known = (depth > 0)[..., None]
         cues = torch.cat([depth[..., None].where(known, 1.0).log() - 1, normal, features], -1).detach()
         columns = (self.pixel(cues) * known).mean(1).mT
-        # As a matrix, since on CUDA the pooling's own gradient is refused in deterministic mode.
-        identity = torch.eye(columns.shape[2], dtype=columns.dtype, device=columns.device)
-        return self.frame((columns @ functional.adaptive_avg_pool1d(identity, _SECTORS)).flatten(1))
+        return self.frame(pool_columns(columns, _SECTORS).flatten(1))

@@ -13,6 +13,7 @@ from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 from vin.modules.place_backbone import Backbone
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
 from vin.modules.place_encoder import ImageEncoder, nudges, warp
+from vin.modules.surface import median
 
 _REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and across
 _IMAGES_AT_ONCE = 256
@@ -67,7 +68,7 @@ class ImagePlaces(nn.Module):
         for scores, count in ((appearance, self.shortlist), (regions, 2 * self.shortlist)):
             listed.scatter_(1, scores.topk(min(count, len(references))).indices, True)
         matches = count_matches(queries, references, listed)
-        excess = (matches - matches.nanmedian(1, keepdim=True).values).nan_to_num().clamp(min=0)
+        excess = (matches - median(matches)[:, None]).nan_to_num().clamp(min=0)
         most, likeliest = matches.nan_to_num().max(1)
         # The more the light differs, the more matches it takes to outweigh the descriptor.
         change = (_light(queries) - _light(references)[likeliest]).square().mean(1).sqrt()

@@ -13,8 +13,7 @@ from vin.modules.unet import fill_holes
 _REACH = 3  # pixels to each side; `_tangent` has a weight for each
 _STEEPEST = 6.0  # depth steps beyond this many pixel widths are edges, unless the next step is alike
 _LEAST_NOISE = 2e-4  # metres
-_GUESS_NOISE, _FLYING, _EDGE = 0.1, 0.02, 0.1  # of the depth
-_FLYING_SHARE = 0.12  # of the pixels at edges
+_GUESS_NOISE = 0.1  # of the depth
 
 
 class Surface(NamedTuple):
@@ -33,6 +32,13 @@ def pixel_angle(camera: Camera, like: Tensor) -> Tensor:
     return (1 / camera.intrinsics[..., 0, 0].abs()).to(like).view(*like.shape[:2], *[1] * (like.ndim - 2))
 
 
+def median(values: Tensor) -> Tensor:
+    """Along the last axis, of those that are not NaN; 0 if all are."""
+    if values.is_cuda and torch.are_deterministic_algorithms_enabled():  # which refuse the quicker way
+        return values.nanquantile(0.5, -1, interpolation="lower").nan_to_num(0.0)
+    return values.nanmedian(-1).values.nan_to_num(0.0)
+
+
 def relative_noise(depth: Tensor, camera: Camera) -> Tensor:
     """Each frame's depth noise over its depth, ``[B, T]``, from how far a typical pixel leaves its neighbours' line."""
     left, middle, right = depth[..., :-2], depth[..., 1:-1], depth[..., 2:]
@@ -41,7 +47,7 @@ def relative_noise(depth: Tensor, camera: Camera) -> Tensor:
     # On a plane inverse depth is linear in a pinhole's columns, and a cosine of an angular camera's.
     expected = 2 * math.cos(1 / camera.focal) if isinstance(camera, AngularCamera) else 2
     bend = (middle / left + middle / right - expected).abs().masked_fill(left * middle * right == 0, torch.nan)
-    return bend.flatten(2).nanmedian(2).values.nan_to_num(0.0) / (0.6745 * 6**0.5)
+    return median(bend.flatten(2)) / (0.6745 * 6**0.5)
 
 
 def noisiness(noise: Tensor, pixel: Tensor) -> Tensor:
@@ -82,26 +88,6 @@ def estimate_surface(depth: Tensor, camera: Camera) -> Surface:
         # It takes three points to tell a normal and a curvature; fewer must not outweigh them.
         noise = noise.maximum(0.05 * pixel * (joined.sum(0) < 2))
     return Surface(depth, noise, normal, curvature.clamp(-0.7 / pixel, 0.7 / pixel))
-
-
-def drop_flying_pixels(depth: Tensor, camera: Camera) -> Tensor:
-    """Without the pixels that hang between two surfaces, in the frames where they are common.
-
-    Depth networks and time-of-flight sensors give such pixels at edges, and a camera that later passes by them
-    would see nothing else. In clean depth the few that look alike are thin faces, which are worth keeping.
-    """
-    with torch.no_grad():
-        inverse = depth.reciprocal().where(depth > 0, torch.nan)
-        tolerance = inverse * (_FLYING + 4 * relative_noise(depth, camera)[..., None, None])
-        loose, at_edge = [], torch.zeros_like(depth, dtype=torch.bool)
-        for axis, margins in ((3, (2, 2)), (2, (0, 0, 2, 2))):
-            # Inverse depth is linear along a plane, so a pixel on a surface lines up with two of its neighbours.
-            bend = pad(inverse, margins, value=torch.nan).diff(n=2, dim=axis).abs_()
-            before, across, after = (bend.narrow(axis, start, depth.shape[axis]) for start in range(3))
-            loose.append(before.fmin(across).fmin(after) > tolerance)
-            at_edge |= across > _EDGE * inverse
-        adrift, edges = ((x & at_edge).sum((2, 3), keepdim=True) for x in (loose[0] & loose[1], at_edge))
-    return depth.masked_fill((loose[0] | loose[1]) & (adrift > _FLYING_SHARE * edges), 0)
 
 
 def guess_missing(surface: Surface) -> Surface:

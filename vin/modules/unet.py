@@ -42,6 +42,12 @@ def halve(image: Tensor) -> Tensor:
     return functional.avg_pool2d(image, (min(2, image.shape[-2]), min(2, image.shape[-1])), ceil_mode=True)
 
 
+def pool_columns(image: Tensor, width: int) -> Tensor:
+    """Average the last axis down to ``width``; by a matrix, as deterministic CUDA refuses the pooling's gradient."""
+    identity = torch.eye(image.shape[-1], dtype=image.dtype, device=image.device)
+    return image @ functional.adaptive_avg_pool1d(identity, width)
+
+
 def enlarge(image: Tensor, like: Tensor) -> Tensor:
     return functional.interpolate(image, like.shape[-2:], mode="bilinear")
 

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize, pad
 from vin.geometry import AngularCamera, PoseTW
 from vin.memory.learned.sighting import dot
 from vin.modules.cells import maturity, view_harmonics
+from vin.modules.constants import constant
 from vin.modules.directions import familiarity
 from vin.modules.ranger import CANDIDATE_CUES, CANDIDATES
 from vin.modules.table import Table
@@ -26,7 +27,7 @@ def tally(beyond: Tensor, depth: Tensor, facing: Tensor) -> Tensor:
         beyond: Where it ended, in cell sizes.
         facing: The cosine at which it met the cell.
     """
-    past = (4 * (beyond[..., None] - beyond.new_tensor(_EDGES))).sigmoid()
+    past = (4 * (beyond[..., None] - constant(_EDGES, beyond))).sigmoid()
     worth = facing.clamp_min(0.05) * (facing > -0.2) / (1 + depth / _HALF_WORTH)
     return (past - pad(past[..., 1:], (0, 1))) * worth[..., None]
 

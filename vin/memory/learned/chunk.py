@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW, yaw_pose
+from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
+from vin.geometry.yaw_pose import turn_plane
+from vin.modules.constants import constant
 from vin.modules.surface import pixel_angle
 from vin.modules.table import Table, take_rows
 
 _SCALARS = 9
+_IS_LENGTH = (1, 1, 1, 1, 0, 1, 1, 1, 0, 1, 1, 1)  # of the first numbers of a packed pixel
 
 
 class Pixels(NamedTuple):
@@ -115,10 +118,9 @@ class Chunk:
         )
 
     def scaled(self, factor: Tensor) -> Chunk:
-        """With each frame's depth multiplied by its ``factor`` ``[B, L]``."""
-        is_length = [True, True, True, True, False, True, True, True, False, True, True, True]
-        lengths = pad(torch.tensor(is_length, device=factor.device), (0, self.packed.shape[3] - len(is_length)))
-        return replace(self, packed=self.packed * factor[..., None, None].where(lengths, 1.0))
+        """With the depth multiplied by a ``factor`` for each frame, ``[B, L, 1]``, or for each pixel."""
+        lengths = constant(_IS_LENGTH + (0,) * (self.packed.shape[3] - len(_IS_LENGTH)), self.mask)
+        return replace(self, packed=self.packed * factor[..., None].where(lengths, 1.0))
 
     def keep(self, frames: Tensor) -> Chunk:
         """With no depth in all but ``frames`` ``[B, L]``."""
@@ -137,15 +139,15 @@ def level(map_from_camera: PoseTW) -> Tensor:
 
 def carry(motion: Tensor, poses: PoseTW) -> PoseTW:
     """``poses`` ``[B, T]`` after the whole map makes a ``motion`` ``[B, 4]``: a yaw and a translation."""
-    position, motion = poses.t, motion[:, None]
-    shift = yaw_pose.transform(motion, position) - position
-    return nudge(poses, torch.cat([motion[..., :1].expand_as(shift[..., :1]), shift], -1))
+    yaw, shift = motion[:, None].split([1, 3], -1)
+    east, north, up, x, y, z = poses.tensor().split([3, 3, 3, 1, 1, 1], -1)
+    cos, sin = yaw.cos(), yaw.sin()
+    position = torch.cat([*turn_plane(cos, sin, x, y), z], -1) + shift
+    return PoseTW(torch.cat([*turn_plane(cos, sin, east, north), up, position], -1))
 
 
 def nudge(map_from_camera: PoseTW, change: Tensor) -> PoseTW:
     """Turn each camera on its spot by ``change[..., 0]``, and shift it by the rest."""
     yaw, shift = change.split([1, 3], -1)
     east, north, up, position = map_from_camera.tensor().split(3, -1)
-    cos, sin = yaw.cos(), yaw.sin()
-    turned = (cos * east).addcmul(sin, north, value=-1), (sin * east).addcmul(cos, north)
-    return PoseTW(torch.cat([*turned, up.expand_as(shift), position + shift], -1))
+    return PoseTW(torch.cat([*turn_plane(yaw.cos(), yaw.sin(), east, north), up, position + shift], -1))

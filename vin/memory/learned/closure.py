@@ -19,6 +19,7 @@ from vin.memory.learned.odometry import extent
 from vin.memory.learned.search import search
 from vin.memory.learned.sighting import per_pixel, shortlist, sight, support, thin_out
 from vin.memory.learned.tracking import Matcher
+from vin.modules.constants import constant
 from vin.modules.head import Head
 from vin.modules.place_compatibility import PlaceCompatibility
 from vin.modules.table import Table, take_rows
@@ -170,7 +171,7 @@ class Closer(nn.Module):
         """``correction``, once the tracker's search has fitted the ``frame`` to the old cells."""
         moved, count = carry(correction, pose), len(correction)
         listed, position = shortlist(old, frame, moved, self.matches), moved.t[:, 0].detach()
-        covariance = correction.new_tensor(_START_ERROR).square().diag().expand(count, 1, 4, 4)
+        covariance = constant(_START_ERROR, correction).square().diag().expand(count, 1, 4, 4)
         found = search(listed, frame, moved, position, covariance, correction.new_zeros(count))
         return _after(found.fit[:, 0], position, correction)
 

@@ -13,11 +13,12 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.odometry import Belief, rescaled
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.sighting import Shortlist, Sighting
+from vin.modules.constants import constant
+from vin.modules.surface import median
 
 _LEAST_WOBBLE, _FIRST_WOBBLE, _SENSOR_WOBBLE, _MOST_WOBBLE = 3e-4, 0.01, 0.02, 0.07
 _FIRST_JITTER = (1.0, 3.0, 3.0, 3.0)  # radians and metres, per unit of relative depth noise
 _HARMLESS_WARP, _DISTRUST_PER_WARP = 0.004, 3.0
-_LOOSE_WARP = 0.005
 _GOOD_ODOMETRY = 0.025  # metres over a metre
 _RATE = 0.4  # the share of the way that an estimate moves at each commit
 
@@ -34,14 +35,13 @@ def shared_variance(chunk: Chunk, belief: Belief) -> tuple[Tensor, Tensor]:
     fitting it says little about the true pose.
     """
     seen, measured = chunk.pixels(), chunk.nearest > 0
-    noise = (seen.noise / seen.depth).where(measured & (seen.depth > 0), torch.nan).nanmedian(-1).values.nan_to_num(0.0)
+    noise = median((seen.noise / seen.depth).where(measured & (seen.depth > 0), torch.nan))
     own = bent = noise[..., None] * belief.jitter.exp()[:, None]
     if sensor_of(chunk.camera).scales:
         # Under poor odometry it is more likely the map that is off, and distrust would only make that worse.
-        good_odometry = 1 / (1 + (belief.noise()[:, 1:].mean(1) / _GOOD_ODOMETRY) ** 6)
-        bent = own + (_DISTRUST_PER_WARP * good_odometry * (belief.warp - _HARMLESS_WARP).relu())[:, None, None]
+        bent = own + (_DISTRUST_PER_WARP * good_odometry(belief) * (belief.warp - _HARMLESS_WARP).relu())[:, None, None]
         bent = bent + _SENSOR_WOBBLE * (wobble(belief)[:, None, None] / _SENSOR_WOBBLE) ** 5
-    lengths = noise.new_tensor(_FIRST_JITTER).double()
+    lengths = constant(_FIRST_JITTER, noise).double()
     return (own * lengths).square(), (bent * lengths).square()
 
 
@@ -50,9 +50,9 @@ def is_metric(belief: Belief) -> Tensor:
     return wobble(belief) < _SENSOR_WOBBLE
 
 
-def tightness(belief: Belief) -> Tensor:
-    """``[B]``: 1 while frames fit the map closely, and soon 0 if they do not, as real hand-held ones often do not."""
-    return 1 / (1 + (belief.warp / _LOOSE_WARP) ** 4)
+def good_odometry(belief: Belief) -> Tensor:
+    """``[B]``, in (0, 1): that the odometry is better than warped depth could make it."""
+    return 1 / (1 + (belief.noise()[:, 1:].mean(1) / _GOOD_ODOMETRY) ** 6)
 
 
 def wobble(belief: Belief) -> Tensor:
@@ -96,17 +96,17 @@ def revise_depth(
         scale.diff().square().masked_fill(~(frames[:, 1:] & frames[:, :-1]), torch.nan), (0, 1), value=torch.nan
     )
     seen, tracked = sighting.seen, jumps.isfinite().sum(1) >= 3
-    variance = jumps.nanmedian(1).values.nan_to_num(0.0) / (2 * 0.6745**2)
+    variance = median(jumps) / (2 * 0.6745**2)
     variance = torch.lerp((2 * belief.wobble).exp(), variance / _FIRST_WOBBLE**2, _RATE * tracked.to(scale))
     spread = (variance.log() / 2).clamp(*(math.log(x / _FIRST_WOBBLE) for x in (_LEAST_WOBBLE, _MOST_WOBBLE)))
 
     near = frames[..., None] & sighting.valid & (seen.measured > 0) & (sighting.distance.abs() < 0.08 * seen.depth)
 
     def typical(values: Tensor) -> Tensor:
-        return values.masked_fill(~near, torch.nan).flatten(1).nanmedian(1).values
+        return median(values.masked_fill(~near, torch.nan).flatten(1))
 
     expected, squared_depth = sighting.variance + cells.variance, seen.depth.square()
     excess = typical(sighting.distance.square() / squared_depth) / 0.6745**2 - typical(expected / squared_depth)
     rate = (frames.sum(1) / belief.steps.clamp_min(1)).clamp(_RATE, 1)
-    warp = (belief.warp.square() + rate * excess.nan_to_num(0.0)).clamp(0, most_warp**2).sqrt()
+    warp = (belief.warp.square() + rate * excess).clamp(0, most_warp**2).sqrt()
     return belief._replace(wobble=spread, warp=warp)

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from vin.geometry import yaw_pose
 from vin.memory.learned.atlas import NO_INFORMATION, Atlas
 from vin.memory.learned.odometry import Belief
+from vin.modules.constants import constant
 from vin.modules.head import Head
 
 _EDGE_NOISE = (0.002, 0.01, 0.01, 0.01)  # radians and metres that any edge is off by, beyond what its fit says
@@ -15,7 +16,7 @@ _UNTRACKED_SHARE = 0.2  # of the odometry's noise, which slips past tracking now
 
 def edge_noise(correction: Tensor) -> Tensor:
     """Standard deviations ``[B, 4]``, from a head's ``correction`` ``[B, 2]`` for yaw and for position."""
-    return correction[:, [0, 1, 1, 1]].exp() * correction.new_tensor(_EDGE_NOISE)
+    return correction[:, [0, 1, 1, 1]].exp() * constant(_EDGE_NOISE, correction)
 
 
 def link_step(atlas: Atlas, previous: Tensor, items: Tensor, lost: Tensor, belief: Belief, head: Head) -> Atlas:

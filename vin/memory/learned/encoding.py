@@ -10,7 +10,8 @@ from vin.memory.learned.chunk import carry, level
 from vin.memory.records import Frames
 from vin.memory.state import MemoryState
 from vin.modules.encoder import FeatureEncoder
-from vin.modules.surface import drop_flying_pixels, estimate_surface, guess_missing
+from vin.modules.flying_pixels import land_flying_pixels
+from vin.modules.surface import estimate_surface, guess_missing
 from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
 
@@ -39,7 +40,7 @@ def encode(
         raise ValueError(f"depth: got a size of {size}; the state was made with {list(pending['depth'].shape[2:])}")
     depth = frames.depth.to(dtype)
     if depth.shape[2] > 1:  # before it is enlarged, since the steps that this leaves look like flying pixels
-        depth = drop_flying_pixels(depth, frames.depth_camera)
+        depth = land_flying_pixels(depth, frames.depth_camera)
     depth = interpolate(depth, size, mode="nearest-exact")
     camera = frames.camera.resized(size[1], size[0]).to(dtype)
     with full_precision(depth):

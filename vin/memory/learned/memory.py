@@ -16,7 +16,7 @@ from vin.memory.base import Memory, Step, collect, select
 from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.closure import Closer
 from vin.memory.learned.committed import Committed
-from vin.memory.learned.depth_model import is_metric, tightness
+from vin.memory.learned.depth_model import is_metric
 from vin.memory.learned.edges import link_step
 from vin.memory.learned.encoding import encode, find_home
 from vin.memory.learned.odometry import OdometryModel
@@ -25,6 +25,7 @@ from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.settings import HEADS, check_settings
 from vin.memory.learned.tracking import Matcher, Track, Tracker
+from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.memory.learned.writing import Writer
 from vin.memory.records import Frames, Queries, View
 from vin.memory.state import MemoryState
@@ -78,6 +79,7 @@ class LearnedMemory(Memory):
         track_colour: Align RGB frames by their brightness as well as their depth.
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
         ranger_width: The width of the network that chooses where a scan's rays end; by default there is none.
+        temper: Where the map has foretold RGB frames badly, soften its views and follow the automatic exposure.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -103,7 +105,7 @@ class LearnedMemory(Memory):
         place_spacing: float = 1.0,
         local_radius: float = 10.0,
         matches: int = 1024,
-        constant_heads: Sequence[str] = (),
+        constant_heads: Sequence[str] = ("odometry", "edge", "erase"),
         recognise: bool = True,
         gauge_start: bool = True,
         pose_graph: bool = True,
@@ -116,6 +118,7 @@ class LearnedMemory(Memory):
         track_colour: bool = False,
         momentum: bool = False,
         ranger_width: int = 0,
+        temper: bool = False,
     ) -> None:
         super().__init__()
         check_settings(self.settings)
@@ -150,12 +153,14 @@ class LearnedMemory(Memory):
             channels,
             appearance,
             self.measured_at,
+            cell_size,
             lmax,
             samples,
             softness,
             decoder_widths,
             sharpener_widths,
             ranger_width,
+            temper,
             learned["shape"],
         )
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
@@ -248,23 +253,22 @@ class LearnedMemory(Memory):
         cells, known = committed.cells, int(time.max())
         birth = torch.zeros_like(cells["size"])
         if known:
-            chunk = chunk[:, :known].scaled((track.scale[:, :known] * ~is_metric(committed.belief)[:, None]).exp())
+            scale = track.scale[:, :known, None] * ~is_metric(committed.belief)[:, None, None]
+            chunk = chunk[:, :known].scaled(scale.exp())
             fresh = self.writer.as_cells(chunk, track.causal[:, :known], committed.atlas.current)
             born = 1 + torch.arange(fresh.rows, device=time.device) // (fresh.rows // known)
             cells, birth = cells.append(fresh), torch.cat([birth, born.to(birth).expand(len(birth), -1)], 1)
-        return self.reader.render(
-            cells, birth, time.to(birth), target, camera.to(birth.dtype), tightness(committed.belief)
-        )
+        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed.belief)
 
     def _commit(
         self, before: Committed, chunk: Chunk, odometry: PoseTW, track: Track, items: Tensor, recognition: list[Tensor]
     ) -> Committed:
         """Find the place, close a loop if there is one, and write the chunk, for ``items`` ``[B]``."""
         cells, poses = before.cells, track.smoothed
-        # Depth is right on average, so what the frames' scales have in common is an error of the map's.
-        common = track.scale.sum(1, keepdim=True) / chunk.mask.sum(1, keepdim=True).clamp_min(1)
         metric = is_metric(track.belief)
-        chunk = chunk.scaled(((track.scale - common) * ~metric[:, None]).exp()).warped(track.belief.warp * ~metric)
+        if not metric.all():
+            factor = unwarp(chunk, poses, self.tracker.colours).masked_fill(metric[:, None, None], 1.0)
+            chunk = chunk.scaled(factor).warped(LEFT_OVER * track.belief.warp * ~metric)
         # After a kidnap only the last frame is written: it starts a new stretch, which a closure will join up.
         lost = track.lost[:, -1] & items
         is_last = torch.arange(chunk.mask.shape[1], device=items.device) == chunk.mask.shape[1] - 1
@@ -282,6 +286,7 @@ class LearnedMemory(Memory):
 
         if not self.trust_poses:
             proposing = descriptor if self.recognise else None
+            is_taken = self.tracker.takes_odometry(track.belief, sensor_of(chunk.camera))
             closed = self.closer(
                 atlas,
                 measured_cells(cells, self.measured_at),
@@ -290,7 +295,7 @@ class LearnedMemory(Memory):
                 proposing,
                 self.tracker.matcher,
                 track.belief.warp,
-                _REACHABLE * self.tracker.tolerance * self.tracker.takes_odometry(track.belief),
+                _REACHABLE * self.tracker.tolerance * is_taken,
                 self.pose_graph,
             )
             if closed is not None:
@@ -299,11 +304,11 @@ class LearnedMemory(Memory):
                 poses = carry(take_rows(bent, atlas.current), poses)
 
         local = cells.mask & atlas.near(self.local_radius).gather(1, cells["owner"])
-        cells = self.writer(cells, local, chunk, poses, atlas.current, tightness(track.belief))
+        cells, record = self.writer(cells, local, chunk, poses, atlas.current, track.belief.record)
         correction = before.correction
         if not self.trust_poses:
             correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(odometry)))
-        belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None])
+        belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None], record=record)
         return Committed(cells, atlas, poses[:, -1], correction, belief).where(items, before)
 
 

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from vin.geometry import yaw_pose
 from vin.memory.learned.sensors import Sensor
 from vin.memory.learned.sighting import LEVER
+from vin.modules.constants import constant
 from vin.modules.head import Head
 
 # The noise over a metre or radian of motion, in yaw, forward, sideways and up.
@@ -38,10 +39,11 @@ class Belief(NamedTuple):
     exact: Tensor  # [B], 1 until that has once passed the tolerance
     pace: Tensor  # [B, 4, 9], the last step, and its error per standard deviation of that pose's and of its own
     swerve: Tensor  # [B, 4], the log of the change from one step to the next, over the first guess at it
+    record: Tensor  # [B, 4], sums that tell how well the map has foretold the pictures
 
     @classmethod
     def empty(cls, like: Tensor) -> Belief:
-        shapes = (4, 4), (4,), (2, 6), (), (4,), (), (), (), (4,), (), (4, 9), (4,)
+        shapes = (4, 4), (4,), (2, 6), (), (4,), (), (), (), (4,), (), (4, 9), (4,), (4,)
         return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
 
     def primed(self, sensor: Sensor) -> Belief:
@@ -55,7 +57,7 @@ class Belief(NamedTuple):
 
     def noise(self) -> Tensor:
         """The odometry's standard deviation over a metre or radian of motion, ``[B, 4]``."""
-        return self.drift.exp() * self.drift.new_tensor(_FIRST_NOISE)
+        return self.drift.exp() * constant(_FIRST_NOISE, self.drift)
 
     def swerving(self) -> Tensor:
         """The standard deviation of the change from one step to the next, ``[B, 4]``."""
@@ -105,7 +107,7 @@ class OdometryModel(nn.Module):
         young = 8 / (8 + belief.steps[:, None])
         known = torch.cat([belief.drift / 2, young, belief.drift[:, :2].amax(-1, keepdim=True) / 2], -1)
         correction = self.noise(torch.cat([motion, known[:, None].expand(-1, steps.shape[1], -1)], -1))
-        noise = steps.new_tensor(_FIRST_NOISE) * (belief.drift[:, None] + correction).exp()
+        noise = constant(_FIRST_NOISE, steps) * (belief.drift[:, None] + correction).exp()
         return noise * (turned + walked + 0.02).sqrt()[..., None]
 
 
@@ -152,7 +154,7 @@ def revise(
         x[:, 4 : 4 * path.shape[1]].unflatten(1, (-1, 4)).sum(1)
         for x in (errors.square(), 1 - trust * covariance.diagonal(dim1=1, dim2=2))
     )
-    first = errors.new_tensor(_FIRST_NOISE)
+    first = constant(_FIRST_NOISE, errors)
     drift = rescaled(belief.drift, found, expected, belief, frames)
     drift = drift.clamp((_LEAST_NOISE / first).log(), (_MOST_NOISE / first).log())
 

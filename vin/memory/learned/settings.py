@@ -29,7 +29,7 @@ def check_settings(settings: dict[str, Any]) -> None:
             raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
     if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
         raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    for name in ("even_exposure", "track_colour"):
+    for name in ("even_exposure", "track_colour", "temper"):
         if settings[name] and settings["appearance"] != "rgb":
             raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
     if settings["ranger_width"] < 0:

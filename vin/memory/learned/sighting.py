@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
-from vin.geometry import AngularCamera, Camera, PoseTW
+from vin.geometry import Camera, PoseTW
 from vin.geometry.cameras import Projection
+from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.chunk import Chunk, Pixels
 from vin.modules.cells import maturity
+from vin.modules.constants import constant
 from vin.modules.table import Table, take_rows
 
 CUES = 10
 LEVER = 3.0  # metres; at this range an error in yaw counts as much as one in position
 _HIDDEN = 0.5  # metres behind the measured surface, beyond a tenth of its depth
-_NEAREST = 0.05  # metres
 _LEAST_COSINE = 0.15
 _UNLIKE = 0.6
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
     # Summing over a last axis of three is several times slower on a CPU.
-    x, y, z = (first * second).unbind(-1)
-    return x + y + z
+    products = first * second
+    return products @ constant((1, 1, 1), products)
 
 
 def in_camera(position: Tensor, normal: Tensor, map_from_camera: PoseTW, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -47,12 +48,8 @@ class Fall(NamedTuple):
 @torch.no_grad()
 def fall(position: Tensor, camera: Camera) -> Fall:
     at = camera.project(position)
-    across, down = at.column.round(), at.row.round()
-    if isinstance(camera, AngularCamera) and camera.wraps:
-        across = across % camera.width
-    column, row = across.clamp(0, camera.width - 1), down.clamp(0, camera.height - 1)
-    inside = (column == across) & (row == down) & (at.depth > _NEAREST)
-    return Fall(column.add_(row, alpha=camera.width).nan_to_num_().long(), inside, at)
+    pixel, _, inside = find_pixels(at, camera)
+    return Fall(pixel, inside, at)
 
 
 def thin_out(wanted: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:

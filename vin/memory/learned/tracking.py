@@ -20,6 +20,7 @@ from vin.memory.learned.colour import brightness_slopes, colour_residuals
 from vin.memory.learned.depth_model import (
     apply,
     eliminate_scale,
+    good_odometry,
     is_metric,
     revise_depth,
     revise_jitter,
@@ -28,10 +29,11 @@ from vin.memory.learned.depth_model import (
 )
 from vin.memory.learned.lost import find_jump, find_lookalike
 from vin.memory.learned.momentum import Momentum, revise_momentum, with_momentum
-from vin.memory.learned.odometry import Belief, OdometryModel, revise, revise_trust
+from vin.memory.learned.odometry import Belief, OdometryModel, Prior, revise, revise_trust
 from vin.memory.learned.search import search
-from vin.memory.learned.sensors import sensor_of
+from vin.memory.learned.sensors import Sensor, sensor_of
 from vin.memory.learned.sighting import CUES, Shortlist, Sighting, jacobian, per_pixel, shortlist, sight
+from vin.modules.constants import constant
 from vin.modules.head import Head
 from vin.modules.table import Table
 
@@ -54,6 +56,17 @@ class _Filtered(NamedTuple):
     errors: Tensor  # [B, L, K], the unknowns given each prefix of the frames
     precision: Tensor  # [B, K, K], given all of them
     trust: Tensor  # [B, K], in the prior of each
+
+
+class _Matched(NamedTuple):
+    cells: Shortlist
+    sighting: Sighting
+    scale: Tensor
+    jitter: Tensor  # [B, L, 4], the variance that a frame's matches share
+    wanted: Tensor  # [B, L, 4], the turn and shift that they ask for
+    information: Tensor  # [B, L, 4, 4], of that
+    filtered: _Filtered
+    change: Tensor  # [B, L, 4], the turn and shift given each prefix of the frames
 
 
 class Matcher(nn.Module):
@@ -102,18 +115,50 @@ class Tracker(nn.Module):
     ) -> Track:
         """Correct ``guess`` ``[B, L]``, the odometry carried on from the ``committed`` pose ``[B]``."""
         sensor, stepped = sensor_of(chunk.camera), chunk.mask & (belief.steps > 0)[:, None]
-
-        def path(poses: PoseTW) -> Tensor:
-            start = committed[:, None]
-            return level(PoseTW.cat([start, poses.where(stepped, start)], 1)).detach().double()
-
-        prior = self.odometry(path(guess), stepped, belief)
+        prior = self.odometry(_path(committed, guess, stepped), stepped, belief)
         prior, momentum = with_momentum(prior, stepped, belief) if self.odometry.momentum else (prior, None)
         expected = nudge(guess, prior.change.to(guess.dtype))
-        listed = shortlist(cells, chunk, expected, self.matches)
-        unsure = (prior.effect @ prior.effect.mT).to(guess.dtype)
-        fit, scale = search(listed, chunk, expected, committed.t, unsure, wobble(belief))
+        found = self._match(cells, chunk, expected, committed.t, prior, momentum, belief)
+        causal = guess.where(self.takes_odometry(belief, sensor)[:, None], nudge(expected, found.change))
+        if not commits:
+            return Track(causal, causal, found.scale, torch.zeros_like(stepped), belief)
 
+        conflict = found.sighting.conflict().to(guess.dtype)
+        lost = find_jump(found.sighting, chunk, prior.steps, stepped)
+        if self.steady_look:
+            lost = lost | find_lookalike(conflict, stepped, belief)
+        information = found.information * ~lost[..., None, None]
+        filtered = _filter(prior.effect, found.wanted, information, momentum) if lost.any() else found.filtered
+        errors, covariance = filtered.errors[:, -1], torch.linalg.inv_ex(filtered.precision).inverse
+        change, unsure = apply(prior.effect, errors[:, None]), prior.effect @ covariance[:, None] @ prior.effect.mT
+        smoothed, frames = nudge(expected, change.to(guess.dtype)), chunk.mask.sum(1)
+        # Were this a constant to autograd, the heads would gain by doubting all else beside it.
+        belief = belief._replace(covariance=unsure[:, -1].to(belief.covariance), conflict=conflict[:, -1])
+        with torch.no_grad():
+            belief = revise_jitter(belief, found.jitter, information, found.wanted - change, unsure, frames)
+            belief = revise_depth(belief, found.cells, found.sighting, found.scale, stepped & ~lost, sensor.most_warp)
+            if momentum is not None:
+                belief = revise_momentum(belief, prior, momentum, errors, covariance)
+            path = _path(committed, smoothed, stepped)
+            belief = revise(belief, prior, errors, filtered.trust, covariance, path, frames)
+            belief = revise_trust(belief, (prior.change + change)[:, -1], self.tolerance)
+        smoothed = guess.where(self.takes_odometry(belief, sensor)[:, None], smoothed)
+        return Track(causal, smoothed, found.scale, lost, belief)
+
+    def _match(
+        self,
+        cells: Table,
+        chunk: Chunk,
+        expected: PoseTW,
+        origin: Tensor,
+        prior: Prior,
+        momentum: Momentum | None,
+        belief: Belief,
+    ) -> _Matched:
+        """Fit each frame to the cells, from where it is ``expected``; ``origin`` is the committed camera's position."""
+        sensor, listed = sensor_of(chunk.camera), shortlist(cells, chunk, expected, self.matches)
+        unsure = (prior.effect @ prior.effect.mT).to(expected.dtype)
+        fit, scale = search(listed, chunk, expected, origin, unsure, wobble(belief))
         jitter, distrust = shared_variance(chunk, belief)
         by_colour = self.colours and isinstance(chunk.camera, PinholeCamera)
         slopes = brightness_slopes(chunk, self.colours) if by_colour else None
@@ -125,7 +170,7 @@ class Tracker(nn.Module):
                 if slopes is not None:
                     blocks.append(colour_residuals(listed, sighting, slopes, poses, blocks[0].weight, self.colours))
                 _, gradient, hessian = normal_equations(blocks, 4 + sensor.scales)
-                matched, gradient = (x.unflatten(0, stepped.shape).double() for x in (hessian.dense(), gradient))
+                matched, gradient = (x.unflatten(0, chunk.mask.shape).double() for x in (hessian.dense(), gradient))
                 if scale is not None:
                     matched, gradient, rescale = eliminate_scale(matched, gradient, scale, belief)
                 wanted, information = _wanted(matched, gradient, fit), _loosened(matched, distrust)
@@ -134,42 +179,22 @@ class Tracker(nn.Module):
                 if scale is not None:
                     # Matching goes on from where the frame fits best. Were a sensor's picture held back by its
                     # odometry, the misfit would be blamed on its depth.
-                    leeway = jitter + is_metric(belief)[:, None, None] * jitter.new_tensor(_FREE_FIT).square()
+                    leeway = jitter + is_metric(belief)[:, None, None] * constant(_FREE_FIT, jitter).square()
                     best = change + (leeway * apply(_loosened(matched, leeway), wanted - change)).to(fit.dtype)
                     fit, scale = best, rescale(best - fit)
         scale = torch.zeros_like(fit[..., 0]) if scale is None else scale
-        is_taken = self.takes_odometry(belief)[:, None]
-        causal = guess.where(is_taken, nudge(expected, change))
-        if not commits:
-            return Track(causal, causal, scale, torch.zeros_like(stepped), belief)
+        return _Matched(listed, sighting, scale, jitter, wanted, information, filtered, change)
 
-        conflict, lost = sighting.conflict().to(fit.dtype), find_jump(sighting, chunk, prior.steps, stepped)
-        if self.steady_look:
-            lost = lost | find_lookalike(conflict, stepped, belief)
-        if lost.any():
-            information = information * ~lost[..., None, None]
-            filtered = _filter(prior.effect, wanted, information, momentum)
-        errors = filtered.errors[:, -1]
-        change = apply(prior.effect, errors[:, None])
-        smoothed = nudge(expected, change.to(fit.dtype))
-        covariance, frames = torch.linalg.inv_ex(filtered.precision).inverse, chunk.mask.sum(1)
-        unsure = prior.effect @ covariance[:, None] @ prior.effect.mT
-        # Were this a constant to autograd, the heads would gain by doubting all else beside it.
-        belief = belief._replace(covariance=unsure[:, -1].to(belief.covariance))
-        with torch.no_grad():
-            belief = revise_jitter(belief, jitter, information, wanted - change, unsure, frames)
-            belief = revise_depth(belief, listed, sighting, scale, stepped & ~lost, sensor.most_warp)
-            if momentum is not None:
-                belief = revise_momentum(belief, prior, momentum, errors, covariance)
-            belief = revise(belief, prior, errors, filtered.trust, covariance, path(smoothed), frames)
-            belief = revise_trust(
-                belief._replace(conflict=conflict[:, -1]), (prior.change + change)[:, -1], self.tolerance
-            )
-        return Track(causal, guess.where(self.takes_odometry(belief)[:, None], smoothed), scale, lost, belief)
+    def takes_odometry(self, belief: Belief, sensor: Sensor) -> Tensor:
+        """``[B]``: whether the odometry is left as it is, for it has fitted so far or is better than the depth."""
+        has_fitted = belief.exact * self.tolerance > 0
+        return has_fitted | ~is_metric(belief) & (good_odometry(belief) > 0.5) if sensor.scales else has_fitted
 
-    def takes_odometry(self, belief: Belief) -> Tensor:
-        """``[B]``: whether the odometry has so far fitted the map within the tolerance, and is taken as it is."""
-        return belief.exact * self.tolerance > 0
+
+def _path(committed: PoseTW, poses: PoseTW, stepped: Tensor) -> Tensor:
+    """Headings and positions ``[B, 1 + L, 4]``, which rest at the committed one until the first frame."""
+    start = committed[:, None]
+    return level(PoseTW.cat([start, poses.where(stepped, start)], 1)).detach().double()
 
 
 def _wanted(information: Tensor, gradient: Tensor, fit: Tensor) -> Tensor:

@@ -7,16 +7,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import PoseTW
+from vin.memory.learned.calibration import Calibration, extend_record
 from vin.memory.learned.candidates import tally
-from vin.memory.learned.chunk import Chunk, Pixels
+from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.exposure import even_out
 from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixel, shortlist, sight
-from vin.modules.cells import add_rows, merge, view_harmonics
+from vin.modules.cells import add_rows, merge, view_harmonics, worth
 from vin.modules.head import Head
 from vin.modules.table import Table
 
 _HEAVIEST = 64.0  # sightings; older ones fade beyond it, so that a cell can follow a change
-_GUESS_WEIGHT = 0.1
 _MOST_TO_ERASE = 4.0  # rays; so that a cell seen for long goes as readily as any
 
 
@@ -38,16 +38,18 @@ class Writer(nn.Module):
         self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
 
     def forward(
-        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor, fit: Tensor
-    ) -> Table:
+        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor, record: Tensor
+    ) -> tuple[Table, Tensor]:
         """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones.
 
-        ``fit`` ``[B]`` is how far a frame's difference from its cells can be taken for one of exposure.
+        The ``record`` of how well the cells have foretold the frames comes back too, brought up to date.
         """
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
-        if self.even_exposure and self.measured_at:
-            sighting, chunk = even_out(listed, sighting, chunk, self.measured_at, fit)
+        if self.measured_at:
+            record = extend_record(record, listed, sighting, chunk, self.measured_at)
+            if self.even_exposure:
+                sighting, chunk = even_out(listed, sighting, chunk, self.measured_at, Calibration.of(record).fit)
         cells = self._refine(cells, listed, sighting, map_from_camera)
         explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
@@ -56,7 +58,7 @@ class Writer(nn.Module):
         if self.tallies:
             total = cells["tally"].sum(-1, keepdim=True)
             cells = cells.update(tally=cells["tally"] * (_HEAVIEST / total.clamp_min(_HEAVIEST)))
-        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade)
+        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade), record
 
     def as_cells(self, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """One cell for each pixel that has depth, frame after frame."""
@@ -75,7 +77,7 @@ class Writer(nn.Module):
             "precision": gate[..., 1] / seen.noise.square(),
             "features": seen.features,
             "moments": view_harmonics(-ray.detach(), self.lmax)[..., 1:],
-            "weight": gate[..., 0] * self._sharpness(seen),
+            "weight": gate[..., 0] * worth(seen.footprint, seen.measured, self.cell_size),
             "free": torch.zeros_like(size),
         }
         if self.tallies:
@@ -94,16 +96,13 @@ class Writer(nn.Module):
     def _size(self, detail: Tensor) -> Tensor:
         return detail.detach().clamp_min(self.cell_size)
 
-    def _sharpness(self, seen: Pixels) -> Tensor:
-        """A pixel says little about a cell's features if it is much wider, or if its depth is a guess."""
-        return (_GUESS_WEIGHT + (1 - _GUESS_WEIGHT) * seen.measured) / (
-            1 + (seen.footprint / (2 * self.cell_size)) ** 2
-        )
-
     def _refine(self, cells: Table, listed: Shortlist, sighting: Sighting, map_from_camera: PoseTW) -> Table:
         seen = sighting.seen
         gate = self.gate(sighting.cues).exp() * sighting.agreement[..., None]
-        weight, precision = gate[..., :1] * self._sharpness(seen)[..., None], gate[..., 1:]
+        weight, precision = (
+            gate[..., :1] * worth(seen.footprint, seen.measured, self.cell_size)[..., None],
+            gate[..., 1:],
+        )
         if self.measured_at is not None:  # a guess leaves measured cells alone
             weight = weight * (seen.measured >= listed.features[..., self.measured_at].round())[..., None]
         precision = precision / sighting.variance[..., None]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vin.geometry import PoseTW
 from vin.geometry.solver import full_precision
@@ -15,6 +14,7 @@ from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory
 from vin.memory.time_indexed.decoder import Recalled
 from vin.memory.time_indexed.tokens import mlp, resize, waves
 from vin.modules.table import Table, take_rows
+from vin.modules.unet import pool_columns
 
 _POOLED = 4  # tokens along the side of a frame's summary, and of what the hidden state is read as
 _POSE_CUES = 12 + 6 * OCTAVES
@@ -71,7 +71,8 @@ class GruMemory(TimeIndexedMemory):
             home = rows["pose"][:, 0].where(is_new[:, None], home)
             before = PoseTW.cat([state.pose.where(~is_new, poses[:, 0])[:, None], poses[:, :-1]], 1)
             cues = [_pose_cues(origin.inverse() @ poses, like) for origin in (before, PoseTW(home)[:, None])]
-            pooled = functional.adaptive_avg_pool2d(rows["features"].flatten(0, 1).movedim(-1, 1), _POOLED)
+            pooled = pool_columns(rows["features"].flatten(0, 1).movedim(-1, 1), _POOLED)
+            pooled = pool_columns(pooled.mT, _POOLED).mT
             inputs = self.summary(pooled.reshape(batch, rows.rows, -1)) + self.motion(torch.cat(cues, -1))
             with full_precision(like):
                 # It has no dropout, and cuDNN gives gradients only in training mode.
