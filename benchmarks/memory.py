@@ -129,7 +129,7 @@ def exam(options: argparse.Namespace, meter: Meter) -> Rows:
         write_frame_folder(Path(data), room_walk(frames, 160, 120), zoom=4)
         for name in options.pictures:
             command = "eval", "revisit", "--data", data, "--memory", name, "--device", meter.device, "--out", out
-            cost = meter.command(command)
+            cost = meter.command((*command, "--no_controls"))
             yield {"memory": name, "frames": frames, "seconds": cost.seconds, "peak GB": cost.megabytes / 1000}
 
 

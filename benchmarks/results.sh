@@ -32,11 +32,13 @@ yard() {
 
 ablations() {
     python "$(dirname "$0")/constant_heads.py" "$out/heads"
-    exam no-erasing --memory learned-yard{,:erase=false} "$out/heads/erase.pt" --no_controls --scene push --laps 3 --noise 1
+    exam no-erasing --memory learned-yard{,:erase=false} --no_controls --scene push --laps 3 --noise 1
     exam no-proposals --memory learned-yard{,:recognise=false,:gauge_start=false} --no_controls \
         --scene kidnap --laps 3 --noise 1
-    exam no-graph --memory learned-yard{,:pose_graph=false} "$out"/heads/{surface,match,odometry,edge,write,shape}.pt \
+    exam no-graph --memory learned-yard{,:pose_graph=false,:momentum=false} "$out"/heads/{surface,match}.pt \
         --no_controls --noise 4 --depth_noise 0.01
+    python "$(dirname "$0")/constant_heads.py" "$out/picture-heads" --memory learned-rgbd
+    exam picture-heads --memory learned-rgbd "$out"/picture-heads/{write,shape}.pt --no_controls --world maze --worlds 2
 }
 
 pictures() {
@@ -53,13 +55,16 @@ recordings() {
     [[ -n ${VIN_DATA:-} ]] || return 0
     exam hololens --memory learned-rgbd map --no_controls --data "$VIN_DATA/hololens/walk.npz" --noise 0 2
     for log in intel fr079; do
-        local laser=(--no_controls --data "$VIN_DATA/carmen_$log")
-        exam "$log-raw" --memory learned-laser occupancy "${laser[@]}"
+        local laser=(--data "$VIN_DATA/carmen_$log")
+        exam "$log-raw" --memory learned-laser occupancy "${laser[@]}" --no_controls
         exam "$log-corrected" --memory learned-laser occupancy "${laser[@]}" --noise 0
     done
 }
 
-speed() { python "$(dirname "$0")/memory.py"; }
+speed() {
+    python "$(dirname "$0")/memory.py"
+    python "$(dirname "$0")/everything.py"
+}
 
 for part in "${parts[@]}"; do
     "$part"

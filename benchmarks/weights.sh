@@ -17,17 +17,18 @@ train yard
 train yard-drift --memory.start_from "$runs/yard"
 train yard-decoder --memory.start_from "$runs/yard-drift"
 train yard-surface --memory.start_from "$runs/yard-decoder"
-save yard-surface learned-yard '{"closure_overlap": 0.8}'
+save yard-surface learned-yard '{"closure_overlap": 0.8, "momentum": true}'
 
 train yard-drift --name aligned --memory.start_from "$runs/yard" \
     --memory.init_args.constant_heads '[match, odometry, edge, write, erase]'
 train yard-decoder --name aligned-decoder --memory.start_from "$runs/aligned"
-# The shipped rival's match constant was then raised by 0.7, the best of three values on validation yards.
-save aligned-decoder map-aligned '{"closure_overlap": 0.8}'
+# The match constants of both shipped memories were then raised, by 0.5 and 0.35: the best of a few on validation yards.
+save aligned-decoder map-aligned '{"closure_overlap": 0.8, "momentum": true}'
 
 train laser
 train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4 --data.fine.batch_size 2
-save laser-decoder learned-laser \
+train laser-ranger --memory.start_from "$runs/laser-decoder"
+save laser-ranger learned-laser \
     '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04}'
 
 sources=(--data.memory_maze.path "$maze" --data.real.path "$tum" --workers 3)
@@ -36,7 +37,7 @@ train rgbd "${sources[@]}" $(batch 8) --trainer.max_steps 750
 train rgbd-decoder "${sources[@]}" $(batch 12) --memory.start_from "$runs/rgbd" --batches 150 \
     --data.rooms.ranges.pose_error '[0, 0.02]' --trainer.max_steps 6000
 train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder"
-save rgbd-sharpener learned-rgbd '{"trust_poses": false, "chunk": 8, "track_colour": true}'
+save rgbd-sharpener learned-rgbd '{"trust_poses": false, "chunk": 8, "track_colour": true, "temper": true}'
 
 for rival in gru transformer keyframe-attention; do
     train "$rival" "${sources[@]}"
