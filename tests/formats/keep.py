@@ -28,7 +28,7 @@ def keep(name, memory, world):
     save_memory(memory, folder / "memory.pt")
     state.save(folder / "state.pt")
     tensors = {"appearance": rest.appearance, "depth": rest.depth, "poses": rest.odom_from_camera.tensor()}
-    tensors |= {"after": after, "motion": motion.tensor(), "answers": view.appearance}
+    tensors |= {"after": after, "motion": motion.tensor(), "answers": view.appearance, "ranges": view.depth}
     torch.save({name: x.clone() for name, x in tensors.items()}, folder / "rest.pt")
 
 

@@ -47,16 +47,15 @@ def test_an_automatic_exposure_is_noticed(automatic):
         assert fit > 0.99 and metering < 0.01
 
 
-@pytest.mark.parametrize(("sightings", "hidden"), [(1, False), (12, True)])
 @torch.no_grad()
-def test_a_pane_without_depth_hides_what_is_behind_it_once_several_frames_agree(sightings, hidden):
-    # The far wall is seen from beyond the pane; then the pane, in a wall of its own, from further back.
-    position = torch.tensor([[2.0, 0.0]] + [[0.0, 0.0]] * sightings)[None]
-    poses, depth = PoseTW.level_camera(torch.zeros(1, 1 + sightings), position), torch.ones(1, 1 + sightings, 24, 32)
+def test_guesses_beyond_the_sensors_range_hide_nothing():
+    # A far wall is measured from close by; then, out of range, it is seen again and again through a doorway.
+    position = torch.tensor([[2.0, 0.0]] + [[0.0, 0.0]] * 12)[None]
+    poses, depth = PoseTW.level_camera(torch.zeros(1, 13), position), torch.ones(1, 13, 24, 32)
     depth[:, 0], depth[:, 1:, 6:18, 8:24] = 4.0, 0.0
     memory = LearnedMemory(trust_poses=True, chunk=1, cell_size=0.03)
-    state = memory.observe(None, Frames(torch.rand(1, 1 + sightings, 3, 24, 32), depth, CAMERA, poses))
-    assert (memory.predict(state, PoseTW.identity(1)).coverage[0, 0, 10:14, 14:18].mean() < 0.1) == hidden
+    state = memory.observe(None, Frames(torch.full((1, 13, 3, 24, 32), 0.5), depth, CAMERA, poses))
+    assert memory.predict(state, PoseTW.identity(1)).coverage[0, 0, 10:14, 14:18].mean() > 0.5
 
 
 @torch.no_grad()

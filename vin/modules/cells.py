@@ -94,10 +94,7 @@ def merge(cells: Table, cell_size: float, may_merge: Tensor) -> Table:
     terms = [cells[name] * cells[by][..., None] for name, by in _MEANS.items()]
     terms += [cells[name].reshape(*cells.mask.shape, -1) for name in totals]
     sums = add_rows(torch.cat(terms, -1), group, rows)[:, :-1].split([term.shape[-1] for term in terms], -1)
-    columns = {
-        name: total.unflatten(2, (1, *cells[name].shape[2:]))[:, :, 0]
-        for name, total in zip(totals, sums[len(_MEANS) :], strict=True)
-    }
+    columns = {name: total.squeeze(2) for name, total in zip(totals, sums[len(_MEANS) :], strict=True)}
     for (name, by), total in zip(_MEANS.items(), sums, strict=False):
         columns[name] = total / columns[by].where(exists, 1.0)[..., None]
     for name in ("owner", "size"):

@@ -24,14 +24,12 @@ from vin.modules.table import Table, align
 
 _WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
-_WELL_BEFORE = 0.75  # of the depth
 
 
 class Reader(nn.Module):
     """Splats a wide layer that closes surfaces and a thin one that keeps their outlines.
 
-    Cells whose depth was guessed, as feature ``measured_at`` tells, get a third. They hide measured cells only if
-    several frames agreed on them and they stand well in front, as a window or a black cupboard does.
+    Cells whose depth was guessed, as feature ``measured_at`` tells, get a third, so that they hide nothing measured.
     """
 
     def __init__(
@@ -81,17 +79,14 @@ class Reader(nn.Module):
         wide = draw(torch.cat([features, describe(cells)], -1), mask=shown.measured)
         others, fine = [draw(features, opacity=opacity[..., 1], radius=size * _THIN, mask=measured)], []
         if self.measured_at is not None:
-            screen = draw(features[..., :1], mask=shown.confirmed)
-            is_open = (screen.coverage < 0.7) | (_depth(screen) > _WELL_BEFORE * _depth(wide))
-            wide, others = _only(wide, is_open), [_only(others[0], is_open), draw(features, mask=shown.guessed)]
-            if self.sharpener is not None:
-                rows = SUBSAMPLES if isinstance(camera, PinholeCamera) else 1
-                draw = partial(draw, camera=camera.resized(camera.width * SUBSAMPLES, camera.height * rows))
-                colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
-                finer = draw(colours, opacity=solid, radius=size * _FINE, mask=shown.measured)
-                finer = _only(finer, is_open.repeat_interleave(rows, 2).repeat_interleave(SUBSAMPLES, 3))
-                samples = torch.cat([finer.features, finer.depth[:, :, None], finer.coverage[:, :, None]], 2)
-                fine = [fold(samples, camera.height)]
+            others.append(draw(features, mask=shown.guessed))
+        if self.sharpener is not None:
+            rows = SUBSAMPLES if isinstance(camera, PinholeCamera) else 1
+            draw = partial(draw, camera=camera.resized(camera.width * SUBSAMPLES, camera.height * rows))
+            colours, solid = features[..., : self.measured_at], torch.full_like(size, 0.6)
+            finer = draw(colours, opacity=solid, radius=size * _FINE, mask=shown.measured)
+            samples = torch.cat([finer.features, finer.depth[:, :, None], finer.coverage[:, :, None]], 2)
+            fine = [fold(samples, camera.height)]
 
         coverage = wide.coverage[:, :, None]
         described = (wide.features[:, :, self.features :] / coverage.clamp_min(1e-6)).movedim(2, -1)
@@ -137,10 +132,6 @@ class Reader(nn.Module):
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** exponent
         view = View(appearance, depth, coverage, decoded.uncertainty, features)
         return view.map(lambda x: x.unflatten(0, rendered.shape[:2]))
-
-
-def _only(layer: Splat, pixels: Tensor) -> Splat:
-    return Splat(layer.features * pixels[:, :, None], layer.depth * pixels, layer.coverage * pixels)
 
 
 def _depth(layer: Splat) -> Tensor:

@@ -17,7 +17,6 @@ from vin.modules.table import Table
 _RIM, _RIM_PIXELS = 5.0, 3  # cell sizes, and pixels beyond them, from a splat's centre to its rim
 _TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
 _STRAY_PIXELS = 2.5  # across which a cell may be drawn for each sighting of it, up to four
-_CONFIRMED = 0.3  # the weight of several guesses
 
 
 class Shown(NamedTuple):
@@ -25,7 +24,6 @@ class Shown(NamedTuple):
 
     measured: Tensor  # and facing the camera
     guessed: Tensor
-    confirmed: Tensor  # guessed alike from several frames
 
 
 @torch.no_grad()
@@ -58,4 +56,4 @@ def choose(
         widest = _STRAY_PIXELS * sightings[:, None] * pixel_angle(camera, distance) * distance
         is_kept = (size[:, None] < widest) | ~has_strays[:, None, None]
         faces, guessed = faces & is_kept, guessed & is_kept
-    return Shown(faces & measured[:, None], guessed, faces & guessed & (weight > _CONFIRMED)[:, None])
+    return Shown(faces & measured[:, None], guessed)

@@ -99,10 +99,8 @@ class Writer(nn.Module):
     def _refine(self, cells: Table, listed: Shortlist, sighting: Sighting, map_from_camera: PoseTW) -> Table:
         seen = sighting.seen
         gate = self.gate(sighting.cues).exp() * sighting.agreement[..., None]
-        weight, precision = (
-            gate[..., :1] * worth(seen.footprint, seen.measured, self.cell_size)[..., None],
-            gate[..., 1:],
-        )
+        weight, precision = gate.split(1, -1)
+        weight = weight * worth(seen.footprint, seen.measured, self.cell_size)[..., None]
         if self.measured_at is not None:  # a guess leaves measured cells alone
             weight = weight * (seen.measured >= listed.features[..., self.measured_at].round())[..., None]
         precision = precision / sighting.variance[..., None]
@@ -124,10 +122,9 @@ class Writer(nn.Module):
         sizes = self._size(seen.detail).where(sighting.agreement > 0.5, math.inf)
         free = (cells["free"] + rays[..., 0]) * (-0.25 * rays[..., 1]).exp()
         if self.tallies:
-            ended = (
-                tally(sighting.gap / self.cell_size, seen.depth.detach(), sighting.facing) * sighting.valid[..., None]
-            )
-            cells = cells.update(tally=cells["tally"] + add_rows(ended, listed.row, cells.rows))
+            ended = tally(sighting.gap / self.cell_size, seen.depth.detach(), sighting.facing)
+            ended = add_rows(ended * sighting.valid[..., None], listed.row, cells.rows)
+            cells = cells.update(tally=cells["tally"] + ended)
         return cells.update(
             position=cells["position"] + shift * per_precision,
             normal=cells["normal"] + tilt * per_precision,
