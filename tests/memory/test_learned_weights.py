@@ -127,7 +127,7 @@ def test_momentum_steadies_the_poses_of_a_smooth_walk():
 def test_momentum_gives_way_to_a_sudden_turn():
     walk = fresh_yards(2, 1, YardWalk(noise=4), stream="validation")
     there_and_back = walk[:, torch.cat([torch.arange(90), torch.arange(88, 60, -1)])]
-    assert pose_error(load_memory("learned-yard")(there_and_back.frames()).poses, there_and_back).max() < 0.03
+    assert pose_error(load_memory("learned-yard")(there_and_back.frames()).poses, there_and_back).max() < 0.01
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ class Momentum(NamedTuple):
 
     effect: Tensor  # [B, L, 4, K], on the swerve, of each unknown
     wanted: Tensor
-    information: Tensor
+    information: Tensor  # as usual; `unless_sudden` lowers it
     last: Tensor  # [B, 4, 1 + K], the last step, and each unknown's effect on it
 
 
@@ -38,11 +38,22 @@ def with_momentum(prior: Prior, stepped: Tensor, belief: Belief) -> tuple[Prior,
     errors = pad(prior.spread.flatten(1).diag_embed(), (4, 4)).unflatten(1, (length, 4))
     steps = torch.cat([prior.unbiased[..., None], errors], -1).where(exists, pace)
     reported, effect = steps.diff(dim=1, prepend=pace).split([1, steps.shape[3] - 1], -1)
-    variance = belief.swerving().double()[:, None].square()
-    sudden = reported[..., 0].square() - SUDDEN**2 * (variance + effect.detach().square().sum(-1))
-    information = stepped[..., None] / (variance + sudden.relu())
+    information = stepped[..., None] / belief.swerving().double()[:, None].square()
     momentum = Momentum(effect, -reported[..., 0], information, steps[:, -1])
     return prior._replace(effect=pad(prior.effect, (0, 4))), momentum
+
+
+def unless_sudden(momentum: Momentum, matched: Tensor, pull: Tensor) -> Momentum:
+    """Give way where the odometry and the matches, whose equations for each prefix these are, agree on a jolt."""
+    with torch.no_grad():
+        precision = matched + torch.eye(matched.shape[3], dtype=matched.dtype, device=matched.device)
+        solved = (
+            momentum.effect
+            @ torch.linalg.solve_ex(precision, torch.cat([pull[..., None], momentum.effect.mT], -1)).result
+        )
+        swerve, unsure = solved[..., 0] - momentum.wanted, solved[..., 1:].diagonal(dim1=2, dim2=3)
+        excess = momentum.information * (swerve.square() - SUDDEN**2 * unsure) - SUDDEN**2
+    return momentum._replace(information=momentum.information / (1 + excess.relu()))
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ _REMEMBERED_STEPS = 30  # by the estimate of the noise
 _SLOWEST_TRUST = 0.02  # the least share of the way that the mean misfit moves at a commit
 _NEGLIGIBLE = 5.0  # tolerances, by which exact poses may be off at times
 FIRST_SWERVE = 0.1  # radians and metres
-SUDDEN = 4.0  # standard deviations; a larger change in the reported steps is believed
+SUDDEN = 4.0  # standard deviations; a larger change of step is believed
 _BIAS_KEPT = 0.995  # of its evidence, at each commit
 
 

@@ -28,7 +28,7 @@ from vin.memory.learned.depth_model import (
     wobble,
 )
 from vin.memory.learned.lost import find_jump, find_lookalike
-from vin.memory.learned.momentum import Momentum, revise_momentum, with_momentum
+from vin.memory.learned.momentum import Momentum, revise_momentum, unless_sudden, with_momentum
 from vin.memory.learned.odometry import Belief, OdometryModel, Prior, revise, revise_trust
 from vin.memory.learned.search import search
 from vin.memory.learned.sensors import Sensor, sensor_of
@@ -56,6 +56,7 @@ class _Filtered(NamedTuple):
     errors: Tensor  # [B, L, K], the unknowns given each prefix of the frames
     precision: Tensor  # [B, K, K], given all of them
     trust: Tensor  # [B, K], in the prior of each
+    momentum: Momentum | None  # as far as it was believed
 
 
 class _Matched(NamedTuple):
@@ -137,8 +138,8 @@ class Tracker(nn.Module):
         with torch.no_grad():
             belief = revise_jitter(belief, found.jitter, information, found.wanted - change, unsure, frames)
             belief = revise_depth(belief, found.cells, found.sighting, found.scale, stepped & ~lost, sensor.most_warp)
-            if momentum is not None:
-                belief = revise_momentum(belief, prior, momentum, errors, covariance)
+            if filtered.momentum is not None:
+                belief = revise_momentum(belief, prior, filtered.momentum, errors, covariance)
             path = _path(committed, smoothed, stepped)
             belief = revise(belief, prior, errors, filtered.trust, covariance, path, frames)
             belief = revise_trust(belief, (prior.change + change)[:, -1], self.tolerance)
@@ -212,13 +213,14 @@ def _loosened(information: Tensor, shared: Tensor) -> Tensor:
 def _filter(effect: Tensor, wanted: Tensor, information: Tensor, momentum: Momentum | None) -> _Filtered:
     # Given the trust in each prior the problem is linear, and each frame adds to the equations of those before it.
     pulled = effect.mT @ information
-    if momentum is not None:
-        pulled = torch.cat([pulled, momentum.effect.mT * momentum.information[:, :, None]], -1)
-        effect, wanted = torch.cat([effect, momentum.effect], 2), torch.cat([wanted, momentum.wanted], 2)
     matched, pull = (pulled @ effect).cumsum(1), apply(pulled, wanted).cumsum(1)
+    if momentum is not None:
+        momentum = unless_sudden(momentum, matched, pull)
+        pulled = momentum.effect.mT * momentum.information[:, :, None]
+        matched, pull = matched + (pulled @ momentum.effect).cumsum(1), pull + apply(pulled, momentum.wanted).cumsum(1)
     trust = torch.ones_like(pull)
     with torch.no_grad():
         for _ in range(_REWEIGHTINGS):
             trust = _ODOMETRY_KERNEL(torch.linalg.solve_ex(matched + trust.diag_embed(), pull).result.square())[1]
     precision = matched + trust.diag_embed()
-    return _Filtered(torch.linalg.solve_ex(precision, pull).result, precision[:, -1], trust[:, -1])
+    return _Filtered(torch.linalg.solve_ex(precision, pull).result, precision[:, -1], trust[:, -1], momentum)
