@@ -44,7 +44,8 @@ ablations() {
 pictures() {
     # shellcheck disable=SC2206
     local rivals=(map keyframes ${RIVALS:-})
-    exam maze --memory learned-rgbd "${rivals[@]}" --no_controls --world maze --worlds 8 --noise 0 4
+    exam maze --memory learned-rgbd "${rivals[@]}" --no_controls --world maze --worlds 8
+    exam maze-drift --memory learned-rgbd --no_controls --world maze --worlds 4 --noise 4
     exam monocular --memory learned-rgbd --no_controls --world maze --worlds 4 --monocular
     [[ -z ${MEMORY_MAZE:-} ]] ||
         exam memory-maze --memory learned-rgbd learned-rgbd:trust_poses=true{,\,lmax=0} \

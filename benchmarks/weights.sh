@@ -36,7 +36,7 @@ batch() { echo --data.{rooms,memory_maze,real}.batch_size="$1"; }
 train rgbd "${sources[@]}" $(batch 8) --trainer.max_steps 750
 train rgbd-decoder "${sources[@]}" $(batch 12) --memory.start_from "$runs/rgbd" --batches 150 \
     --data.rooms.ranges.pose_error '[0, 0.02]' --trainer.max_steps 6000
-train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder"
+train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder" --batches 92 --trainer.max_steps 9000
 save rgbd-sharpener learned-rgbd '{"trust_poses": false, "chunk": 8, "track_colour": true, "temper": true}'
 
 for rival in gru transformer keyframe-attention; do

@@ -97,7 +97,7 @@ def test_the_corridor(recording, tmp_path):
     folders = ["--reference", str(corridor / "ref"), "--query", str(corridor / "query")]
     assert main(["eval", "places", *folders, "--tolerance", "2", "--out", str(tmp_path)]) == 0
     recall = {row["method"]: row["recall_at_1"] for row in results(tmp_path)["rows"]}
-    assert recall["learned"] >= 0.88 and 0.47 <= recall["pixels"] < 0.6  # documented: 0.89 and 0.48
+    assert recall["learned"] >= 0.88 and 0.47 <= recall["pixels"] < 0.6  # documented: 0.90 and 0.48
 
 
 @pytest.mark.parametrize(
