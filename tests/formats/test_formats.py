@@ -19,8 +19,8 @@ def test_a_released_memory_goes_on_from_its_released_state(name):
     frames = Frames(rest["appearance"], rest["depth"], state.camera, rest["poses"])
     view = memory(frames, Queries(rest["after"], rest["motion"]), state).view
     torch.testing.assert_close(view.appearance, rest["answers"], rtol=0, atol=1e-3)
-    if "ranges" in rest:
-        assert (view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3  # a tie between two windows may fall either way
+    if "ranges" in rest:  # a tie between two windows may fall either way
+        assert (view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3
 
 
 def test_a_released_run_loads_without_its_config_and_resumes(tmp_path, monkeypatch):
