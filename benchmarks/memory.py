@@ -52,14 +52,16 @@ def memories(names: Sequence[str], meter: Meter) -> Iterator[tuple[str, Memory]]
 
 
 def feed(
-    memory: Memory, frames: Frames, piece: int, state: MemoryState | None = None, read: bool = False
+    memory: Memory, frames: Frames, piece: int, state: MemoryState | None = None, read: bool = False, pose: bool = False
 ) -> MemoryState:
-    """Hand over ``frames``, ``piece`` in a call; with ``read``, ask for one view after each call."""
+    """Hand over ``frames``, ``piece`` in a call, and after each perhaps ``read`` one view or ask for the ``pose``."""
     stay = frames.odom_from_camera[:, 0].inverse() @ frames.odom_from_camera[:, 0]
     for start in range(0, frames.mask.shape[1], piece):
         state = memory.observe(state, frames[:, start : start + piece])
         if read:
             memory.predict(state, stay)
+        if pose:
+            state.pose.tensor()
     assert state is not None
     return state
 
@@ -75,12 +77,17 @@ def feed_until(memory: Memory, frames: Frames, stops: Sequence[int], meter: Mete
 
 
 def stream(options: argparse.Namespace, meter: Meter) -> Rows:
-    ways = {"one a call": (1, False), "one a call and a read": (1, True), f"{PIECE} a call": (PIECE, False)}
+    ways: dict[str, dict[str, Any]] = {
+        f"{PIECE} a call": {"piece": PIECE},
+        "one a call": {"piece": 1},
+        "and its pose": {"piece": 1, "pose": True},
+        "and a read": {"piece": 1, "read": True},
+    }
     for sensor, names in ((strips, options.strips), (scans, options.scans)):
         frames = sensor(options.scale).frames().to(meter.device)
         for name, memory in memories(names, meter):
             feed(memory, frames[:, :PIECE], PIECE, read=True)
-            works = {way: partial(feed, memory, frames, piece, read=read) for way, (piece, read) in ways.items()}
+            works = {way: partial(feed, memory, frames, **how) for way, how in ways.items()}
             rates = {way: frames.mask.shape[1] / meter.timed(work)[0] for way, work in works.items()}
             yield {"sensor": sensor.__name__, "memory": name, "frames": frames.mask.shape[1], **rates}
 

@@ -9,17 +9,21 @@ import torch
 
 from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.errors import InputError
-from vin.geometry import AngularCamera, PinholeCamera, PoseTW
+from vin.geometry import AngularCamera, PinholeCamera, PoseTW, yaw_pose
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, RevisitLoss
+from vin.memory.learned.committed import Committed
+from vin.memory.learned.spheres import pool, weigh
+from vin.modules.table import Table
 
 
 def strips(**settings):
-    parts = {"decoder_widths": (8, 8), "surface_widths": (8,), "momentum": True}
+    parts = {"decoder_widths": (8, 8), "surface_widths": (8,), "momentum": True, "follow_curves": True}
     return LearnedMemory(9, "labels", samples=2, matches=128, **parts, **settings).double().eval()
 
 
 def pictures(**settings):
     parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True, "track_colour": True}
+    parts["retoucher_widths"] = (8,)
     return LearnedMemory(3, "rgb", matches=128, lmax=2, temper=True, **parts, **settings).double().eval()
 
 
@@ -186,6 +190,36 @@ def test_the_sharpener_and_the_surface_head_take_latents_from_any_camera(camera)
 
 
 @torch.no_grad()
+def test_normals_follow_a_curved_surface():
+    angle = torch.linspace(0, 1.5, 41).double()[None]
+    poses = PoseTW.level_camera(angle + math.pi, 3 * torch.stack([angle.cos(), angle.sin()], -1))
+    camera, bearing = AngularCamera(0.5, 25), 0.02 * (torch.arange(25).double() - 12)
+    post = 3 * bearing.cos() - (0.25**2 - (3 * bearing.sin()).square()).sqrt()
+    depth = post.where(post.isfinite(), 9 / bearing.cos()).expand(1, 41, 1, 25)
+
+    def normal_error(follow):
+        memory = LearnedMemory(0, "none", trust_poses=True, follow_curves=follow).double()
+        state = memory.observe(None, Frames(depth[:, :, None][:, :, :0], depth, camera, poses))
+        cells, home = Committed.of(state.contents).cells, state.contents["home"]
+        outwards = memory.map_points(state).points
+        return (
+            (yaw_pose.turn(home[:, :1], cells["normal"]) - 4 * outwards)
+            .norm(dim=-1)[outwards.norm(dim=-1) < 0.3]
+            .median()
+        )
+
+    assert normal_error(True) < 0.5 * normal_error(False)
+
+
+def test_pooling_heeds_the_well_seen_cells_of_the_same_surface():
+    described, depth = torch.tensor([1.0, 5, 9])[None, :, None].expand(-1, -1, 7), torch.tensor([[2.0, 2, 6]])
+    cells = Table({"weight": torch.tensor([[30.0, 10, 64]])}, torch.ones(1, 3, dtype=torch.bool))
+    pooled = pool(weigh(described, cells), depth, 2)
+    torch.testing.assert_close(pooled[0, :, 0], torch.tensor([1.4, 1.4, 9]))
+    torch.testing.assert_close(pooled[..., 5:], described[..., 5:])
+
+
+@torch.no_grad()
 def test_a_full_circle_has_no_seam():
     memory = LearnedMemory(0, "none", decoder_widths=(8, 8), trust_poses=True).double()
     camera, bearing = AngularCamera(math.tau, 64), torch.linspace(0, math.tau, 65).double()[:-1]
@@ -211,6 +245,8 @@ def test_a_full_circle_has_no_seam():
         {"temper": True, "appearance": "latent"},
         {"surface_widths": [0]},
         {"sharpener_widths": [8], "samples": 2},
+        {"retoucher_widths": [8], "samples": 2},
+        {"retoucher_widths": [8], "appearance": "latent"},
         {"even_exposure": True, "appearance": "latent"},
     ],
 )

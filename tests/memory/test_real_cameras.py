@@ -39,7 +39,7 @@ def test_an_automatic_exposure_is_noticed(automatic):
     along = poses[:, :, None, None].transform(CAMERA.unproject(depth))[..., 1]
     light = (0.3 * (0.9 * (1.7 * along).sin()).exp())[:, :, None].expand(-1, -1, 3, -1, -1)
     shown = light * (0.3 / light.mean((2, 3, 4), keepdim=True)) ** automatic
-    state = LearnedMemory(trust_poses=True, chunk=3).observe(None, Frames(shown, depth, CAMERA, poses))
+    state = LearnedMemory(trust_poses=True, chunk=3, temper=True).observe(None, Frames(shown, depth, CAMERA, poses))
     fit, metering = Calibration.of(state.contents["record"])
     if automatic:
         assert fit < 0.1 and metering == pytest.approx(automatic, abs=0.2)

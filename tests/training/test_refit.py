@@ -43,6 +43,13 @@ def test_only_the_decoder_changes(tmp_path):
             "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
         ),
         (
+            "rgbd-retoucher",
+            {},
+            "reader.retoucher.",
+            "--retoucher_widths [8] --batches 1 --data.rooms.questions 4 --data.rooms.ranges.frames 24 "
+            "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
+        ),
+        (
             "laser-ranger",
             {"channels": 0, "appearance": "none"},
             "reader.ranger.",

@@ -1,4 +1,4 @@
-"""``vin train`` for the decoder experiment: refit a memory's decoder or sharpener on reads that are rendered once."""
+"""``vin train`` for the decoder experiment: refit one part of a memory's read on reads that are rendered once."""
 
 from collections.abc import Sequence
 

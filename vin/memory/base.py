@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -66,19 +66,7 @@ class Memory(nn.Module):
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
         """Take in ``frames``, and answer each of ``queries`` from the frames up to its own."""
-        queries = Queries.none(frames.odom_from_camera) if queries is None else queries
-        _check_call(frames, queries, state)
-        frames = frames.cleaned()
-        state = _empty_state(frames) if state is None else state
-        frames_before, cameras = _history(frames, state)
-        after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)
-        camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
-        motion = queries.current_from_target.where(queries.mask)
-        step = self.run(frames, Queries(after, motion, camera.where(queries.mask), queries.mask), state)
-        state = replace(
-            step.state, camera=cameras.take(frames_before[:, -1:]), frames_seen=state.frames_seen + frames.mask.sum(1)
-        )
-        return replace(step, view=step.view.map(lambda x: x.where(align(queries.mask, x), 0)), state=state)
+        return checked_call(self.run, frames, queries, state)
 
     def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
         """`forward` on checked, cleaned input. It updates the state's contents and pose; the queries have a camera."""
@@ -117,6 +105,28 @@ class Memory(nn.Module):
         return self(nothing, Queries(after, motion, camera), state).view
 
 
+def checked_call(
+    run: Callable[[Frames, Queries, MemoryState], Step],
+    frames: Frames,
+    queries: Queries | None,
+    state: MemoryState | None,
+) -> Step:
+    """Check and clean a call's input for ``run``, and complete its result."""
+    queries = Queries.none(frames.odom_from_camera) if queries is None else queries
+    _check_call(frames, queries, state)
+    frames = frames.cleaned()
+    state = _empty_state(frames) if state is None else state
+    frames_before, cameras = _history(frames, state)
+    after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)
+    camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
+    motion = queries.current_from_target.where(queries.mask)
+    step = run(frames, Queries(after, motion, camera.where(queries.mask), queries.mask), state)
+    state = replace(
+        step.state, camera=cameras.take(frames_before[:, -1:]), frames_seen=state.frames_seen + frames.mask.sum(1)
+    )
+    return replace(step, view=step.view.map(lambda x: x.where(align(queries.mask, x), 0)), state=state)
+
+
 def select(due: Tensor) -> tuple[Tensor, Tensor]:
     """Pack the true entries of ``due`` ``[B, Q]`` to the left: their indices, and a mask for the padding."""
     slots = due.argsort(dim=1, descending=True, stable=True)[:, : int(due.sum(1).max())]
@@ -129,11 +139,16 @@ def collect(answers: Sequence[tuple[Tensor, Tensor, View]], queries: Queries, st
         camera = queries.camera or state.camera
         return View(state.pose.t.new_zeros(*queries.after.shape, state.channels, camera.height, camera.width))
     slots, due, views = zip(*answers, strict=True)
+    source = question_order(slots, due, queries)
+    return views[0].map(lambda *images: take_rows(torch.cat(images, 1), source), *views[1:])
+
+
+def question_order(slots: tuple[Tensor, ...], due: tuple[Tensor, ...], queries: Queries) -> Tensor:
+    """Where each question's answer lies once the groups are laid end to end, ``[B, Q]``."""
     count = queries.after.shape[1]
     destination = torch.cat(slots, 1).where(torch.cat(due, 1), count)
     position = torch.arange(destination.shape[1], device=destination.device).expand_as(destination)
-    source = destination.new_zeros(len(destination), count + 1).scatter(1, destination, position)[:, :count]
-    return views[0].map(lambda *images: take_rows(torch.cat(images, 1), source), *views[1:])
+    return destination.new_zeros(len(destination), count + 1).scatter(1, destination, position)[:, :count]
 
 
 def _check_call(frames: Frames, queries: Queries, state: MemoryState | None) -> None:

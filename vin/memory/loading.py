@@ -19,7 +19,7 @@ from vin.memory.base import Memory
 from vin.memory.handwritten import HANDWRITTEN
 from vin.storage import load_versioned, save_versioned
 
-FORMAT, VERSION = "vin-memory", 3
+FORMAT, VERSION = "vin-memory", 4
 SHIPPED = Path(__file__).parents[1] / "weights"
 WEIGHTS_FILE, CHECKPOINT_FILE = "weights.pt", "last.ckpt"  # in a run's folder
 

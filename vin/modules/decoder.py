@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vin.modules.unet import UNet, enlarge, fill_holes, halve
+from vin.modules.unet import UNet, blur, enlarge, fill_holes, halve
 
 _TYPICAL_LOG_DEPTH = 1.0
 _BLURS = 4
@@ -95,7 +95,7 @@ class ViewDecoder(nn.Module):
 
 def _details(image: Tensor) -> list[Tensor]:
     """What ever wider blurs take away from ``image``, the last of them leaving only its mean."""
-    blurred, coarse = [functional.avg_pool2d(functional.pad(image, (1,) * 4, "replicate"), 3, 1)], halve(image)
+    blurred, coarse = [blur(image)], halve(image)
     for _ in range(_BLURS - 2):
         coarse = halve(coarse)
         blurred.append(enlarge(coarse, image))

@@ -2,7 +2,8 @@
 
 A row holds a ``"pose"`` ``[B, N, 12]`` or a ``"position"`` ``[B, N, K]``, and ``"descriptors"`` ``[B, N, V, D]``, in
 which an all-zero variant is a free slot. `PlaceCompatibility` reads that column and the table's mask as they are.
-Other columns keep what the place's first visit gave them. Rows keep their index for ever.
+Other columns keep what the place's first visit gave them. Rows keep their index for ever. `admit` also files
+visits that have no descriptors.
 """
 
 from __future__ import annotations
@@ -55,8 +56,8 @@ def admit(
     Args:
         novelty: A descriptor becomes a variant if its cosine distance from the place's others exceeds this.
     """
-    known, count = places.rows, visits.rows
-    joined = places.append(_as_places(visits, places["descriptors"].shape[2]))
+    known, count, described = places.rows, visits.rows, "descriptors" in places.columns
+    joined = places.append(_as_places(visits, places["descriptors"].shape[2]) if described else visits)
     near = place_distance(visits, joined, metres_per_radian) <= radius
     # A visit may join a place that an earlier visit of the same call founded.
     founded = visits.mask & ~near[:, :, :known].any(-1)
@@ -74,9 +75,9 @@ def admit(
     order = kept.argsort(dim=1, descending=True, stable=True)[:, : max(known, int(kept.sum(1).max()))]
     grown = Table(joined.columns, exists, places.row_numbers).take(order)
     index = torch.where(visits.mask, (kept.cumsum(1) - 1).gather(1, row), -1)
-    return Admission(
-        add_variants(grown, torch.where(founded, -1, index), visits["descriptors"], novelty), index, founded
-    )
+    if described:
+        grown = add_variants(grown, torch.where(founded, -1, index), visits["descriptors"], novelty)
+    return Admission(grown, index, founded)
 
 
 def add_variants(places: Table, index: Tensor, descriptors: Tensor, novelty: float = 0.02) -> Table:

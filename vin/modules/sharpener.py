@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vin.modules.unet import UNet
+from vin.modules.unet import UNet, blur
 
 SUBSAMPLES = 3  # across a pixel, and down it
 
@@ -31,7 +31,7 @@ class Sharpener(nn.Module):
         colours, depths, coverage = fine.unflatten(1, (-1, SUBSAMPLES**2)).split([appearance.shape[1], 1, 1], 1)
         offers = colours - coverage * appearance[:, :, None]
         behind = torch.asinh(20 * (depths[:, 0] / depth - coverage[:, 0]))
-        detail = appearance - functional.avg_pool2d(functional.pad(appearance, (1,) * 4, "replicate"), 3, 1)
+        detail = appearance - blur(appearance)
         cues = [4 * offers.flatten(1, 2), behind, coverage[:, 0], 8 * detail, 5 * doubts[:, :1], doubts[:, 1:]]
         mixture, contrast = self.net(torch.cat([*cues, depth.log() - 1], 1)).to(depth.dtype).split(SUBSAMPLES**2, 1)
         return appearance + 0.5 * (offers * mixture[:, None]).sum(2) + 2 * contrast * detail

@@ -42,6 +42,14 @@ def halve(image: Tensor) -> Tensor:
     return functional.avg_pool2d(image, (min(2, image.shape[-2]), min(2, image.shape[-1])), ceil_mode=True)
 
 
+def blur(image: Tensor, times: int = 1) -> Tensor:
+    """The mean of 3 x 3 pixels, so many ``times`` over."""
+    image = functional.pad(image, (times,) * 4, "replicate")
+    for _ in range(times):
+        image = functional.avg_pool2d(image, 3, 1)
+    return image
+
+
 def pool_columns(image: Tensor, width: int) -> Tensor:
     """Average the last axis down to ``width``; by a matrix, as deterministic CUDA refuses the pooling's gradient."""
     identity = torch.eye(image.shape[-1], dtype=image.dtype, device=image.device)

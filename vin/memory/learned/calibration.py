@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, pad
 
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.sighting import Shortlist, Sighting, per_pixel
+from vin.modules.unet import blur
 
 _KEPT = 0.97  # of the record, at each commit
 _LOOSE = 0.4  # the error, as a share of the contrast, at which a map is trusted by half
@@ -51,5 +51,4 @@ def extend_record(record: Tensor, cells: Shortlist, sighting: Sighting, chunk: C
 
 def soften(appearance: Tensor, fit: Tensor) -> Tensor:
     """``appearance`` ``[N, C, H, W]``, with less of its finest detail the worse the ``fit`` ``[N, 1, H, W]`` is."""
-    blurred = avg_pool2d(avg_pool2d(pad(appearance, (2,) * 4, "replicate"), 3, 1), 3, 1)
-    return appearance.lerp(blurred, _SOFTENING * (1 - fit))
+    return appearance.lerp(blur(appearance, 2), _SOFTENING * (1 - fit))

@@ -26,6 +26,7 @@ class Committed:
     pose: PoseTW  # [B], map-from-camera of the committed frame
     correction: Tensor  # [B, 4], map-from-home: the drift found so far
     belief: Belief
+    snapshots: Table | None = None
 
     @classmethod
     def empty(cls, cells: Table, descriptor: tuple[int, ...]) -> Committed:
@@ -41,7 +42,8 @@ class Committed:
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))
-        return cls(cells, atlas, PoseTW(stored["pose"]).where(atlas.places.mask.any(1)), stored["correction"], belief)
+        pose = PoseTW(stored["pose"]).where(atlas.places.mask.any(1))
+        return cls(cells, atlas, pose, stored["correction"], belief, stored.get("snapshots"))
 
     @property
     def odometry(self) -> Tensor:
@@ -54,6 +56,7 @@ class Committed:
         if cells is None:
             cells = move(self.cells, take_rows(yaw_pose.invert(atlas.places["anchor"]), self.cells["owner"]))
         tables = {"places": atlas.places, "edges": atlas.edges, "cells": cells}
+        tables |= {} if self.snapshots is None else {"snapshots": self.snapshots}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction}
         return {**tables, **tensors, **self.belief._asdict()}
 
@@ -69,4 +72,5 @@ class Committed:
             self.pose.where(items, other.pose),
             self.correction.where(items[:, None], other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
+            self.snapshots,  # which are taken for those items alone
         )

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
-from vin.geometry import Camera, PoseTW, yaw_pose
+from vin.geometry import Camera, PinholeCamera, PoseTW, yaw_pose
 from vin.geometry.solver import full_precision
-from vin.memory.base import Memory, Step, collect, select
-from vin.memory.learned.chunk import Chunk, carry, level
+from vin.memory.base import Memory, Step, checked_call, collect, question_order, select
+from vin.memory.learned.chunk import Chunk, carry
 from vin.memory.learned.closure import Closer
+from vin.memory.learned.commit import commit
 from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric
-from vin.memory.learned.edges import link_step
 from vin.memory.learned.encoding import encode, find_home
 from vin.memory.learned.odometry import OdometryModel
 from vin.memory.learned.reading import Reader
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.settings import HEADS, check_settings
+from vin.memory.learned.snapshots import no_snapshots
+from vin.memory.learned.streaming import PostponedState, draft_of, quickly
 from vin.memory.learned.tracking import Matcher, Track, Tracker
-from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.memory.learned.writing import Writer
 from vin.memory.records import Frames, Queries, View
 from vin.memory.state import MemoryState
-from vin.modules.cells import measured_cells, move
+from vin.modules.cells import measured_cells
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
@@ -37,7 +40,6 @@ from vin.modules.table import Table, take_rows
 
 _DESCRIPTOR, _VARIANTS = 12, 1
 _RECOGNITION_WEIGHT = 0.01
-_REACHABLE = 12.0  # tolerances; if a smaller misfit at a return is drift, tracking will meet it and take over
 
 
 class MapPoints(NamedTuple):
@@ -80,6 +82,8 @@ class LearnedMemory(Memory):
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
         ranger_width: The width of the network that chooses where a scan's rays end; by default there is none.
         temper: Where the map has foretold RGB frames badly, soften its views and follow the automatic exposure.
+        retoucher_widths: The channels at each scale of the network that consults RGB pictures kept along the way.
+        follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -119,6 +123,8 @@ class LearnedMemory(Memory):
         momentum: bool = False,
         ranger_width: int = 0,
         temper: bool = False,
+        retoucher_widths: Sequence[int] = (),
+        follow_curves: bool = False,
     ) -> None:
         super().__init__()
         check_settings(self.settings)
@@ -147,6 +153,8 @@ class LearnedMemory(Memory):
             learned["erase"],
             self.measured_at,
             ranger_width > 0,
+            bool(sharpener_widths or retoucher_widths or even_exposure or temper),
+            follow_curves,
         )
         self.reader = Reader(
             stored,
@@ -159,21 +167,28 @@ class LearnedMemory(Memory):
             softness,
             decoder_widths,
             sharpener_widths,
+            retoucher_widths,
             ranger_width,
             temper,
+            follow_curves,
             learned["shape"],
         )
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
-        if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return super().forward(frames, queries, state)
-        # Thousands of small operations run a quarter faster without autograd's bookkeeping.
-        with torch.inference_mode():
-            step = super().forward(frames, queries, state)
-        return Step(step.view.map(_usable), step.state._map(_usable), PoseTW(_usable(step.poses.tensor())), step.losses)
+        state = draft_of(state) if frames.mask.shape[1] else state
+        return quickly(partial(checked_call, self.run, frames, queries, state))
 
-    def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
+    def observe(self, state: MemoryState | None, frames: Frames) -> MemoryState:
+        if torch.is_grad_enabled() or self.trust_poses or frames.mask.shape[1] != 1:
+            return super().observe(state, frames)
+        step = quickly(partial(checked_call, partial(self.run, postpone=True), frames, None, draft_of(state)))
+        # The weights may change or move before anyone asks.
+        weights = {name: x.clone() for name, x in self.tracker.named_parameters()}
+        return PostponedState.of(step.state, partial(self._track_pending, weights))
+
+    def run(self, frames: Frames, queries: Queries, state: MemoryState, postpone: bool = False) -> Step:
+        """With ``postpone``, frames that bring no commit only join the pending ones."""
         assert queries.camera is not None
         home = find_home(frames, state)
         arriving = encode(self.encoder, self.surface, frames, home, state)
@@ -182,16 +197,18 @@ class LearnedMemory(Memory):
             schedule = Schedule(
                 pending, arriving, committed.odometry, state.frames_seen > 0, self.chunk, self.commit_motion
             )
+            if postpone and schedule.chunks == 1 and state.contents:
+                queued = {**state.contents, "pending": schedule.chunk(0).compact(1), "home": home}
+                return Step(collect([], queries, state), replace(state, contents=queued), frames.odom_from_camera)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
             believed, renderings = [], []
             recognition: list[Tensor] = []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
+                commits = index < schedule.chunks - 1
                 chunk = Chunk.of(rows, state.camera, self.measured_at)
-                track = self._track(
-                    committed, chunk, rows, moved=arriving.rows > 0, commits=index < schedule.chunks - 1
-                )
+                track = self._track(self.tracker, committed, chunk, rows, arriving.rows > 0, commits)
                 believed.append(PoseTW.cat([committed.pose[:, None], track.causal], 1))
                 if index in asked:
                     slots, due = select(asked_in == index)
@@ -200,18 +217,16 @@ class LearnedMemory(Memory):
                     drawn = self._render(committed, chunk, track, time, target, queries.camera.take(slots))
                     renderings.append((slots, due, drawn))
                 if index in schedule.last_chunks:
-                    rows = rows.update(pose=track.causal.tensor(), scale=track.scale)
+                    rows = _tracked(rows, track)
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
-                if index < schedule.chunks - 1:
+                if commits:
                     odometry, items = PoseTW(rows["odometry"][:, -1]), index < schedule.last_chunk
-                    committed = self._commit(committed, chunk, odometry, track, items, recognition)
+                    committed = commit(self, committed, chunk, odometry, track, items, recognition)
             poses = carry(home, PoseTW.cat(believed, 1).take(schedule.moments).to(home.dtype))
             contents = committed.contents(None if schedule.chunks > 1 else state.contents.get("cells"))
 
-        view = collect(renderings, queries, state)
-        if renderings:
-            view = self.reader(view.appearance, queries.camera, view.features)
+        view = self._decode(renderings, queries) if renderings else collect([], queries, state)
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
         contents = {**contents, "pending": pending.compact(1), "home": home}
         return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses)
@@ -223,32 +238,55 @@ class LearnedMemory(Memory):
         return MapPoints(yaw_pose.transform(home[:, None], cells["position"].to(home)), cells.mask)
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
+        pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))
+        assert isinstance(pending, Table)
         if state.contents:
-            pending = state.contents["pending"]
-            assert isinstance(pending, Table)
             committed = Committed.of(state.contents)
-            return replace(committed, cells=self.writer.adopt(committed.cells)), pending
-        pending = arriving.map(lambda x: torch.zeros_like(x[:, :1]))
-        cells = self.writer.as_cells(
-            Chunk.of(pending, state.camera, self.measured_at),
-            PoseTW(pending["pose"]),
-            state.frames_seen,
-        )
-        return Committed.empty(cells.map(lambda x: torch.zeros_like(x[:, :1])), (_VARIANTS, _DESCRIPTOR)), pending
+        else:
+            chunk = Chunk.of(pending, state.camera, self.measured_at)
+            cells = self.writer.as_cells(chunk, PoseTW(pending["pose"]), state.frames_seen)
+            committed = Committed.empty(cells.map(lambda x: torch.zeros_like(x[:, :1])), (_VARIANTS, _DESCRIPTOR))
+        has_snapshots = self.reader.retoucher is not None and isinstance(state.camera, PinholeCamera)
+        snapshots = committed.snapshots or no_snapshots(pending["depth"]) if has_snapshots else None
+        return replace(committed, cells=self.writer.adopt(committed.cells), snapshots=snapshots), pending
 
-    def _track(self, committed: Committed, chunk: Chunk, rows: Table, moved: bool, commits: bool) -> Track:
+    def _track_pending(self, weights: dict[str, Tensor], draft: MemoryState) -> MemoryState:
+        pending, home = draft.contents["pending"], draft.contents["home"]
+        assert isinstance(pending, Table) and isinstance(home, Tensor)
+        if not pending.mask.any():
+            return draft
+
+        def finish() -> MemoryState:
+            committed, chunk = Committed.of(draft.contents), Chunk.of(pending, draft.camera, self.measured_at)
+            track = self._track(lambda *x: functional_call(self.tracker, weights, x), committed, chunk, pending)
+            believed = PoseTW.cat([committed.pose[:, None], track.causal], 1).take(pending.mask.sum(1, keepdim=True))
+            poses, tracked = carry(home, believed.to(home.dtype)), _tracked(pending, track)
+            return replace(draft, contents={**draft.contents, "pending": tracked}, pose=poses[:, 0])
+
+        with torch.no_grad(), full_precision(home):
+            return quickly(finish)
+
+    def _track(
+        self,
+        tracker: Callable[..., Track],
+        committed: Committed,
+        chunk: Chunk,
+        rows: Table,
+        moved: bool = True,
+        commits: bool = False,
+    ) -> Track:
         guess = carry(committed.correction, PoseTW(rows["odometry"])) if moved else PoseTW(rows["pose"])
         if self.trust_poses or not moved or rows.rows == 0:
             return Track(guess, guess, rows["scale"], torch.zeros_like(rows.mask), committed.belief)
         cells = committed.cells.keep(committed.atlas.near(self.local_radius).gather(1, committed.cells["owner"]))
         belief = committed.belief.primed(sensor_of(chunk.camera))
-        return self.tracker(
+        return tracker(
             measured_cells(cells, self.measured_at), chunk.warped(belief.warp), guess, committed.pose, belief, commits
         )
 
     def _render(
         self, committed: Committed, chunk: Chunk, track: Track, time: Tensor, target: PoseTW, camera: Camera
-    ) -> View:
+    ) -> dict[str, Tensor]:
         """Splat the committed cells and, for each question, the pending frames that it may know."""
         cells, known = committed.cells, int(time.max())
         birth = torch.zeros_like(cells["size"])
@@ -258,60 +296,14 @@ class LearnedMemory(Memory):
             fresh = self.writer.as_cells(chunk, track.causal[:, :known], committed.atlas.current)
             born = 1 + torch.arange(fresh.rows, device=time.device) // (fresh.rows // known)
             cells, birth = cells.append(fresh), torch.cat([birth, born.to(birth).expand(len(birth), -1)], 1)
-        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed.belief)
+        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed)
 
-    def _commit(
-        self, before: Committed, chunk: Chunk, odometry: PoseTW, track: Track, items: Tensor, recognition: list[Tensor]
-    ) -> Committed:
-        """Find the place, close a loop if there is one, and write the chunk, for ``items`` ``[B]``."""
-        cells, poses = before.cells, track.smoothed
-        metric = is_metric(track.belief)
-        if not metric.all():
-            factor = unwarp(chunk, poses, self.tracker.colours).masked_fill(metric[:, None, None], 1.0)
-            chunk = chunk.scaled(factor).warped(LEFT_OVER * track.belief.warp * ~metric)
-        # After a kidnap only the last frame is written: it starts a new stretch, which a closure will join up.
-        lost = track.lost[:, -1] & items
-        is_last = torch.arange(chunk.mask.shape[1], device=items.device) == chunk.mask.shape[1] - 1
-        chunk = chunk.keep(items[:, None] & (is_last | ~lost[:, None]))
-        last = chunk.image(-1)
-        descriptor = self.place_encoder(last.depth, last.normal, last.features)
-        if self.training and self.recognise:
-            recognition.append(self.closer.recognition_loss(before.atlas, descriptor, level(poses[:, -1]), items))
-        reusable = before.atlas.near(self.local_radius) & ~lost[:, None]
-        atlas = before.atlas.visit(level(poses[:, -1]), descriptor, items, reusable, self.place_spacing)
-        moved = items & before.atlas.places.mask.any(1) & (atlas.current != before.atlas.current)
-        if moved.any():
-            atlas = link_step(atlas, before.atlas.current, moved, lost, track.belief, self.step_edge)
-            atlas = atlas if self.trust_poses else atlas.surveyed()
-
-        if not self.trust_poses:
-            proposing = descriptor if self.recognise else None
-            is_taken = self.tracker.takes_odometry(track.belief, sensor_of(chunk.camera))
-            closed = self.closer(
-                atlas,
-                measured_cells(cells, self.measured_at),
-                chunk.warped(track.belief.warp).keep(metric[:, None]),
-                poses,
-                proposing,
-                self.tracker.matcher,
-                track.belief.warp,
-                _REACHABLE * self.tracker.tolerance * is_taken,
-                self.pose_graph,
-            )
-            if closed is not None:
-                bent = yaw_pose.compose(closed.places["anchor"], yaw_pose.invert(atlas.places["anchor"]))
-                cells, atlas = move(cells, take_rows(bent, cells["owner"])), closed
-                poses = carry(take_rows(bent, atlas.current), poses)
-
-        local = cells.mask & atlas.near(self.local_radius).gather(1, cells["owner"])
-        cells, record = self.writer(cells, local, chunk, poses, atlas.current, track.belief.record)
-        correction = before.correction
-        if not self.trust_poses:
-            correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(odometry)))
-        belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None], record=record)
-        return Committed(cells, atlas, poses[:, -1], correction, belief).where(items, before)
+    def _decode(self, renderings: list[tuple[Tensor, Tensor, dict[str, Tensor]]], queries: Queries) -> View:
+        slots, due, drawn = zip(*renderings, strict=True)
+        order = question_order(slots, due, queries)
+        joined = {name: take_rows(torch.cat([x[name] for x in drawn], 1), order) for name in drawn[0]}
+        return self.reader(joined, queries.camera)
 
 
-def _usable(values: Tensor) -> Tensor:
-    """A tensor that may later take part in training."""
-    return values.clone() if values.is_inference() else values
+def _tracked(rows: Table, track: Track) -> Table:
+    return rows.update(pose=track.causal.tensor(), scale=track.scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -9,20 +10,24 @@ from torch import Tensor, nn
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
 from vin.memory.learned.calibration import Calibration, soften
 from vin.memory.learned.candidates import find_candidates
+from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric
-from vin.memory.learned.odometry import Belief
+from vin.memory.learned.offers import choose_snapshots, make_offers
 from vin.memory.learned.showing import choose, in_view
-from vin.memory.learned.spheres import CUES, describe, meet
+from vin.memory.learned.snapshots import map_from_snapshots
+from vin.memory.learned.spheres import CUES, describe, meet, pool, weigh
 from vin.memory.records import View
 from vin.modules.cells import maturity, measured_cells
 from vin.modules.decoder import Layer, ViewDecoder
 from vin.modules.head import Head
 from vin.modules.ranger import Ranger
+from vin.modules.retoucher import Retoucher
 from vin.modules.sharpener import SUBSAMPLES, Sharpener, fold
 from vin.modules.splat import Splat, splat
 from vin.modules.table import Table, align
 
 _WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
+_POOLED_COLUMNS = 2
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
 
 
@@ -44,27 +49,31 @@ class Reader(nn.Module):
         softness: float,
         widths: Sequence[int],
         sharpener_widths: Sequence[int],
+        retoucher_widths: Sequence[int],
         ranger_width: int,
         temper: bool,
+        follow_curves: bool,
         learned: bool,
     ) -> None:
         super().__init__()
         self.features, self.measured_at, self.lmax, self.samples = features, measured_at, lmax, samples
-        self.cell_size, self.softness, self.temper = cell_size, softness, temper
+        self.cell_size, self.softness, self.temper, self.follow_curves = cell_size, softness, temper, follow_curves
         self.layers = 2 if measured_at is None else 3
         self.shape = Head(5, 3, learned)
         self.decoder = ViewDecoder(features, CUES, self.layers, channels, appearance == "labels", samples, widths)
         self.adaptation = nn.Parameter(torch.zeros(())) if appearance == "rgb" else None
         self.sharpener = Sharpener(channels, sharpener_widths) if sharpener_widths else None
+        self.retoucher = Retoucher(retoucher_widths) if retoucher_widths else None
         self.ranger = Ranger(ranger_width) if ranger_width else None
 
     def render(
-        self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, belief: Belief
-    ) -> View:
-        """What `forward` decodes: an image ``[B, Q, ., H, S * W]``, and as features any candidates for the ranger.
+        self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, committed: Committed
+    ) -> dict[str, Tensor]:
+        """What `forward` decodes: an ``image`` ``[B, Q, ., H, S * W]``, and anything for the ranger or the retoucher.
 
         A question sees the cells born by its ``time``.
         """
+        belief = committed.belief
         if isinstance(camera, PinholeCamera):
             cells = cells.update(birth=birth).keep(in_view(cells, map_from_target, camera)).compact(1)
             birth = cells["birth"]
@@ -76,7 +85,8 @@ class Reader(nn.Module):
         draw = partial(splat, cells["position"], camera=sampled, world_from_camera=map_from_target, time=time)
         draw = partial(draw, lifetime=lifetime, softness=self.softness, opacity=opacity[..., 0], radius=radius)
 
-        wide = draw(torch.cat([features, describe(cells)], -1), mask=shown.measured)
+        spheres, pools = describe(cells), self.follow_curves and camera.height == 1
+        wide = draw(torch.cat([features, weigh(spheres, cells) if pools else spheres], -1), mask=shown.measured)
         others, fine = [draw(features, opacity=opacity[..., 1], radius=size * _THIN, mask=measured)], []
         if self.measured_at is not None:
             others.append(draw(features, mask=shown.guessed))
@@ -90,16 +100,24 @@ class Reader(nn.Module):
 
         coverage = wide.coverage[:, :, None]
         described = (wide.features[:, :, self.features :] / coverage.clamp_min(1e-6)).movedim(2, -1)
+        described = pool(described, _depth(wide), _POOLED_COLUMNS * self.samples) if pools else described
         depth, hit, cues = meet(described, _depth(wide), map_from_target, sampled, self.lmax)
         kept = hit[:, :, None] if camera.height == 1 else 1.0
         layers = [Layer.of(wide.features[:, :, : self.features] * kept, depth[:, :, None], coverage)]
         layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
         calibration = (align(x, coverage).expand_as(coverage) for x in Calibration.of(belief.record))
-        image = torch.cat([*(part for layer in layers for part in layer), cues * coverage, *calibration, *fine], 2)
-        if self.ranger is None or not isinstance(camera, AngularCamera):
-            return View(image)
-        known = shown.measured & (birth[:, None] <= time[..., None])
-        return View(image, features=find_candidates(cells, known, map_from_target, camera, self.lmax))
+        drawn = {"image": torch.cat([*chain(*layers), cues * coverage, *calibration, *fine], 2)}
+        if self.ranger is not None and isinstance(camera, AngularCamera):
+            known = shown.measured & (birth[:, None] <= time[..., None])
+            drawn["candidates"] = find_candidates(cells, known, map_from_target, camera, self.lmax)
+        if committed.snapshots is not None:
+            poses, rough = map_from_snapshots(committed.snapshots, committed.atlas), others[1]
+            distance, weight = (
+                depth.where(wide.coverage > 0.1, _depth(rough)),
+                wide.coverage.maximum(rough.coverage / 2),
+            )
+            drawn |= choose_snapshots(committed.snapshots, poses, map_from_target, camera, distance, weight)
+        return drawn
 
     def _shape(self, cells: Table, one_row: bool) -> tuple[Tensor, Tensor]:
         """Each cell's opacity in the wide and the thin layer, and its radius in the wide one."""
@@ -112,19 +130,22 @@ class Reader(nn.Module):
             radius = radius * (1 + (4 * size * cells["curvature"][..., 0].detach()).clamp(0, 0.8))
         return torch.sigmoid(2 + shape[..., :2] - 5 * doubt[..., None]), radius
 
-    def forward(self, rendered: Tensor, camera: Camera, candidates: Tensor | None = None) -> View:
-        sizes = [self.features, 1, 1] * self.layers + [CUES, 1, 1]
+    def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
+        rendered, sizes = drawn["image"], [self.features, 1, 1] * self.layers + [CUES, 1, 1]
         *parts, cues, fit, metering, fine = rendered.flatten(0, 1).split([*sizes, rendered.shape[2] - sum(sizes)], 1)
         layers = [Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
         decoded = self.decoder(layers, cues, isinstance(camera, AngularCamera) and camera.wraps)
         features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (parts[0], parts[2][:, 0]))
         appearance, depth = decoded.appearance, decoded.depth
         doubts = torch.stack([decoded.uncertainty.detach(), coverage], 1)
-        if self.ranger is not None and candidates is not None:
-            depth = self.ranger(depth, doubts.movedim(1, -1), candidates.flatten(0, 1)[:, None]).likeliest()
+        if self.ranger is not None and "candidates" in drawn:
+            depth = self.ranger(depth, doubts.movedim(1, -1), drawn["candidates"].flatten(0, 1)[:, None]).likeliest()
         if self.sharpener is not None:
             sharp = self.sharpener(appearance, decoded.depth.detach()[:, None], doubts, fine)
             appearance = appearance.lerp(sharp, fit)
+        if self.retoucher is not None and "picture" in drawn:
+            offers = make_offers(drawn, appearance, depth.unflatten(0, rendered.shape[:2]), camera)
+            appearance = self.retoucher(appearance, depth.detach()[:, None], torch.cat([doubts, fit], 1), offers)
         if self.temper:
             appearance = soften(appearance, fit[..., :: self.samples])
         if self.adaptation is not None:

@@ -24,12 +24,14 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise InputError(f"constant_heads: got {sorted(unknown)}; the heads are {', '.join(HEADS)}")
     if not settings["decoder_widths"] or min(settings["decoder_widths"]) < 1:
         raise InputError(f"decoder_widths: got {settings['decoder_widths']}; it needs one or more positive numbers")
-    for name in ("surface_widths", "sharpener_widths"):
+    for name in ("surface_widths", "sharpener_widths", "retoucher_widths"):
         if min(settings[name], default=1) < 1:
             raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
     if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
         raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    for name in ("even_exposure", "track_colour", "temper"):
+    if settings["retoucher_widths"] and settings["samples"] != 1:
+        raise InputError("retoucher_widths: a retoucher needs samples of 1")
+    for name in ("even_exposure", "track_colour", "temper", "retoucher_widths"):
         if settings[name] and settings["appearance"] != "rgb":
             raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
     if settings["ranger_width"] < 0:

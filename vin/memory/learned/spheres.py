@@ -18,6 +18,8 @@ from vin.modules.surface import pixel_angle
 from vin.modules.table import Table
 
 CUES = 9
+_COEFFICIENTS = 5
+_POOLED_DEPTH = 0.15  # metres within which neighbouring samples are taken to show one surface
 
 
 class Meeting(NamedTuple):
@@ -34,6 +36,22 @@ def describe(cells: Table) -> Tensor:
     linear = normal - curvature * position
     rest = torch.stack([-dot(normal + linear, position) / 2, maturity(cells["weight"].where(cells.mask, 1.0))], -1)
     return torch.cat([curvature, linear, rest, cells["moments"]], -1)
+
+
+def weigh(described: Tensor, cells: Table) -> Tensor:
+    """What to splat for `pool`. The cells at an outline were seen least, and yet would decide where it lies."""
+    trust = (cells["weight"].detach().where(cells.mask, 1.0)[..., None] / 16).square()
+    return torch.cat([trust, trust * described[..., :_COEFFICIENTS], described[..., _COEFFICIENTS:]], -1)
+
+
+def pool(weighed: Tensor, depth: Tensor, reach: int) -> Tensor:
+    """What `meet` takes, with each sample's sphere from the well-seen cells within ``reach`` samples along its row."""
+    spheres, rest = weighed.split([1 + _COEFFICIENTS, weighed.shape[-1] - 1 - _COEFFICIENTS], -1)
+    depth = depth.detach()[..., None]
+    around, depths = (pad(x, (0, 0, reach, reach)).unfold(-2, 2 * reach + 1, 1) for x in (spheres, depth))
+    alike = ((depths - depth[..., None]) / _POOLED_DEPTH).square().clamp_max(40).neg().exp()
+    trust, summed = (around * alike).sum(-1).split([1, _COEFFICIENTS], -1)
+    return torch.cat([summed / trust.clamp_min(1e-9), rest], -1)
 
 
 def meet(described: Tensor, depth: Tensor, map_from_target: PoseTW, camera: Camera, lmax: int) -> Meeting:

@@ -31,10 +31,13 @@ class Writer(nn.Module):
         learn_erase: bool,
         measured_at: int | None,
         tallies: bool,
+        calibrates: bool,
+        follow_curves: bool,
     ) -> None:
         super().__init__()
         self.cell_size, self.lmax, self.erase, self.measured_at = cell_size, lmax, erase, measured_at
-        self.even_exposure, self.tallies = even_exposure, tallies
+        self.even_exposure, self.tallies, self.calibrates = even_exposure, tallies, calibrates
+        self.follow_curves = follow_curves
         self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
 
     def forward(
@@ -46,11 +49,11 @@ class Writer(nn.Module):
         """
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
-        if self.measured_at:
+        if self.measured_at and self.calibrates:
             record = extend_record(record, listed, sighting, chunk, self.measured_at)
             if self.even_exposure:
                 sighting, chunk = even_out(listed, sighting, chunk, self.measured_at, Calibration.of(record).fit)
-        cells = self._refine(cells, listed, sighting, map_from_camera)
+        cells = self._refine(cells, listed, sighting, map_from_camera, chunk.camera.height == 1)
         explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
         cells = merge(cells.append(new), self.cell_size, pad(local, (0, new.rows), value=True))
@@ -96,7 +99,9 @@ class Writer(nn.Module):
     def _size(self, detail: Tensor) -> Tensor:
         return detail.detach().clamp_min(self.cell_size)
 
-    def _refine(self, cells: Table, listed: Shortlist, sighting: Sighting, map_from_camera: PoseTW) -> Table:
+    def _refine(
+        self, cells: Table, listed: Shortlist, sighting: Sighting, map_from_camera: PoseTW, is_row: bool
+    ) -> Table:
         seen = sighting.seen
         gate = self.gate(sighting.cues).exp() * sighting.agreement[..., None]
         weight, precision = gate.split(1, -1)
@@ -106,10 +111,13 @@ class Writer(nn.Module):
         precision = precision / sighting.variance[..., None]
         towards_camera = (map_from_camera.t[:, :, None] - listed.position).detach()
         logit = 4 * (sighting.passed.clamp(-1, 2) - 1.25) + self.evidence(sighting.cues)[..., 0]
+        normal = seen.normal @ map_from_camera.R.mT
+        if self.follow_curves and is_row:  # the normal that the pixel's circle has where the cell is
+            normal = normal - seen.curvature[..., None] * (towards_camera + seen.point @ map_from_camera.R.mT)
         terms = [
             precision,
             precision * sighting.distance[..., None] * listed.normal,
-            precision * (seen.normal @ map_from_camera.R.mT - listed.normal),
+            precision * (normal - listed.normal),
             precision * (seen.curvature[..., None] - listed.curvature),
             weight * view_harmonics(towards_camera, self.lmax),
             weight * (seen.features - listed.features),

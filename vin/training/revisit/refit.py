@@ -67,9 +67,9 @@ class RefitExperiment(RevisitExperiment):
             reads.batches = [[torch.cat(column) for column in zip(*reads.batches, strict=True)]]
         super().on_train_start()
 
-    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
         """What to keep of a call to the module that is listened to, ``[N, ...]``."""
-        return (inputs[0].flatten(0, 1),)
+        return (inputs[0]["image"].flatten(0, 1),) if self.listened_to == "reader" else inputs
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         sources = list(self._reads.values())
@@ -79,15 +79,12 @@ class RefitExperiment(RevisitExperiment):
 
     def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
         rendered, appearance, depth, revisit = (x[index, None] for x in reads.batches[0])
-        view = self.model.reader(rendered.float(), reads.camera)
+        view = self.model.reader({"image": rendered.float()}, reads.camera)
         return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
 
 
 class SharpenerExperiment(RefitExperiment):
     part = listened_to = "reader.sharpener"
-
-    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return inputs
 
     def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, appearance, _, revisit = reads.batches[0]
@@ -98,11 +95,12 @@ class SharpenerExperiment(RefitExperiment):
         return dict(self.loss(reads.kind)(view, appearance[:, None].float(), revisit=revisit[:, None]).terms)
 
 
+class RetoucherExperiment(SharpenerExperiment):
+    part = listened_to = "reader.retoucher"
+
+
 class RangerExperiment(RefitExperiment):
     part = listened_to = "reader.ranger"
-
-    def kept(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return inputs
 
     def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, _, depth, _ = reads.batches[0]
@@ -116,6 +114,8 @@ def refit_experiment(data: RevisitData, settings: RefitSettings) -> RefitExperim
     """For the part that ``settings`` name."""
     if settings.sharpener_widths:
         return SharpenerExperiment(data, sharpener_widths=settings.sharpener_widths)
+    if settings.retoucher_widths:
+        return RetoucherExperiment(data, retoucher_widths=settings.retoucher_widths)
     if settings.ranger_width:
         return RangerExperiment(data, ranger_width=settings.ranger_width)
     return RefitExperiment(data)

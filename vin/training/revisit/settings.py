@@ -235,20 +235,23 @@ class RefitSettings(RevisitSettings):
         batches: How many batches of walks are rendered and kept on the device, before the clock starts.
         views: Reads in a step.
         sharpener_widths: Train the sharpener in place of the decoder; a memory without one gets one of these widths.
+        retoucher_widths: The same for the retoucher.
         ranger_width: The same for the ranger, whose step takes one ray from each of its reads.
     """
 
     batches: int = 100
     views: int = 64
     sharpener_widths: list[int] = field(default_factory=list)
+    retoucher_widths: list[int] = field(default_factory=list)
     ranger_width: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("batches", "views"):
             require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
-        one_part = not (self.ranger_width and self.sharpener_widths)
-        require(one_part, "ranger_width", self.ranger_width, "0 while the sharpener is trained")
+        named = [name for name in ("sharpener_widths", "retoucher_widths", "ranger_width") if getattr(self, name)]
+        for name in named[1:]:
+            require(False, name, getattr(self, name), f"none beside {named[0]}, since one part is trained at a time")
 
 
 @dataclass

@@ -1,0 +1,74 @@
+"""One frame a call, where tracking waits until someone asks."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from vin.data.worlds import YardWalk, fresh_yards
+from vin.geometry import PoseTW
+from vin.memory import MemoryState, load_memory
+
+
+@pytest.fixture
+def memory():
+    return load_memory("learned-yard").double()
+
+
+@pytest.fixture(scope="module")
+def frames():
+    walk = YardWalk(steps_per_lap=120, noise=4, depth_noise=0.005)
+    return fresh_yards(2, 0, walk, stream="validation", dtype=torch.float64)[:, :16].frames()
+
+
+def stream(memory, frames):
+    states = [None]
+    with torch.no_grad():
+        for time in range(frames.mask.shape[1]):
+            states.append(memory.observe(states[-1], frames[:, time : time + 1]))
+    return states[1:]
+
+
+@pytest.mark.parametrize("missing", [[], [0, 1, 4, 9, 15]])
+@torch.no_grad()
+def test_every_state_is_that_of_one_long_call(memory, frames, missing):
+    frames = copy.deepcopy(frames)
+    frames.mask[0, missing] = False
+    ahead = PoseTW.identity(2, dtype=torch.float64)
+    for time, state in enumerate(stream(memory, frames)):
+        whole = memory(frames[:, : time + 1]).state
+        torch.testing.assert_close(state.pose.tensor(), whole.pose.tensor(), atol=1e-6, rtol=0)
+        torch.testing.assert_close(*(vars(memory.predict(x, ahead)) for x in (state, whole)), atol=1e-5, rtol=0)
+
+
+def test_frames_are_tracked_at_commits_and_once_when_asked(memory, frames):
+    calls = []
+    memory.tracker.register_forward_hook(lambda *_: calls.append(None))
+    state = stream(memory, frames[:1])[-1]
+    assert len(calls) == 3
+    for _ in range(2):
+        memory.predict(state, state.pose.inverse() @ state.pose)
+    assert len(calls) == 4
+
+
+def test_the_weights_of_the_moment_decide_the_pose(memory, frames):
+    expected, state = stream(memory, frames)[-1].pose, stream(memory, frames)[-1]
+    with torch.no_grad():
+        for weight in memory.float().tracker.parameters():
+            weight.add_(1)
+    torch.testing.assert_close(state.pose.tensor(), expected.tensor(), atol=1e-12, rtol=0)
+
+
+def test_it_is_a_state_like_any_other(memory, frames, tmp_path):
+    def saved(state):
+        state.save(tmp_path / "state.pt")
+        return MemoryState.load(tmp_path / "state.pt")
+
+    expected = memory(frames[:, :4]).state.pose.tensor().detach()
+    for change in (saved, copy.deepcopy, replace, MemoryState.detach, lambda x: x.to("cpu"), lambda x: x.reset([])):
+        torch.testing.assert_close(change(stream(memory, frames[:, :4])[-1]).pose.tensor(), expected, atol=1e-6, rtol=0)
+
+    view = memory.predict(stream(memory, frames[:, :4])[-1], PoseTW.identity(2, dtype=torch.float64))
+    view.depth.sum().backward()
+    assert memory.reader.decoder.net.out.weight.grad.any()
