@@ -23,7 +23,7 @@ def strips(**settings):
 
 def pictures(**settings):
     parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True, "track_colour": True}
-    parts["retoucher_widths"] = (8,)
+    parts |= {"retoucher_widths": (8,), "plain_share": 0.5}
     return LearnedMemory(3, "rgb", matches=128, lmax=2, temper=True, **parts, **settings).double().eval()
 
 
@@ -246,6 +246,7 @@ def test_a_full_circle_has_no_seam():
         {"surface_widths": [0]},
         {"sharpener_widths": [8], "samples": 2},
         {"retoucher_widths": [8], "samples": 2},
+        {"plain_share": 1.5},
         {"retoucher_widths": [8], "appearance": "latent"},
         {"even_exposure": True, "appearance": "latent"},
     ],

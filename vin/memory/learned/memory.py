@@ -84,6 +84,7 @@ class LearnedMemory(Memory):
         temper: Where the map has foretold RGB frames badly, soften its views and follow the automatic exposure.
         retoucher_widths: The channels at each scale of the network that consults RGB pictures kept along the way.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
+        plain_share: How far an RGB view falls back on the cells' own colours, where the map has foretold frames badly.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -125,6 +126,7 @@ class LearnedMemory(Memory):
         temper: bool = False,
         retoucher_widths: Sequence[int] = (),
         follow_curves: bool = False,
+        plain_share: float = 0.0,
     ) -> None:
         super().__init__()
         check_settings(self.settings)
@@ -153,7 +155,7 @@ class LearnedMemory(Memory):
             learned["erase"],
             self.measured_at,
             ranger_width > 0,
-            bool(sharpener_widths or retoucher_widths or even_exposure or temper),
+            bool(sharpener_widths or retoucher_widths or even_exposure or temper or plain_share),
             follow_curves,
         )
         self.reader = Reader(
@@ -170,6 +172,7 @@ class LearnedMemory(Memory):
             retoucher_widths,
             ranger_width,
             temper,
+            plain_share,
             follow_curves,
             learned["shape"],
         )

@@ -25,6 +25,7 @@ from vin.modules.retoucher import Retoucher
 from vin.modules.sharpener import SUBSAMPLES, Sharpener, fold
 from vin.modules.splat import Splat, splat
 from vin.modules.table import Table, align
+from vin.modules.unet import blur, fill_holes
 
 _WIDE, _FINE, _THIN = 0.7, 0.45, 0.05  # radii in cell sizes
 _POOLED_COLUMNS = 2
@@ -52,12 +53,14 @@ class Reader(nn.Module):
         retoucher_widths: Sequence[int],
         ranger_width: int,
         temper: bool,
+        plain_share: float,
         follow_curves: bool,
         learned: bool,
     ) -> None:
         super().__init__()
         self.features, self.measured_at, self.lmax, self.samples = features, measured_at, lmax, samples
         self.cell_size, self.softness, self.temper, self.follow_curves = cell_size, softness, temper, follow_curves
+        self.plain_share = plain_share
         self.layers = 2 if measured_at is None else 3
         self.shape = Head(5, 3, learned)
         self.decoder = ViewDecoder(features, CUES, self.layers, channels, appearance == "labels", samples, widths)
@@ -148,6 +151,9 @@ class Reader(nn.Module):
             appearance = self.retoucher(appearance, depth.detach()[:, None], torch.cat([doubts, fit], 1), offers)
         if self.temper:
             appearance = soften(appearance, fit[..., :: self.samples])
+        if self.plain_share:
+            plain = blur(fill_holes(layers[0].features[:, : appearance.shape[1]], layers[0].coverage), 2)
+            appearance = appearance.lerp(plain, self.plain_share * (1 - fit))
         if self.adaptation is not None:
             exponent = _BRISK * self.adaptation + self.temper * metering[..., :1, :1]
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** exponent

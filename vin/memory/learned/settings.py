@@ -29,15 +29,18 @@ def check_settings(settings: dict[str, Any]) -> None:
             raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
     if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
         raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    if settings["retoucher_widths"] and settings["samples"] != 1:
-        raise InputError("retoucher_widths: a retoucher needs samples of 1")
-    for name in ("even_exposure", "track_colour", "temper", "retoucher_widths"):
+    for name in ("retoucher_widths", "plain_share"):
+        if settings[name] and settings["samples"] != 1:
+            raise InputError(f"{name}: it needs samples of 1, and not {settings['samples']}")
+    for name in ("even_exposure", "track_colour", "temper", "retoucher_widths", "plain_share"):
         if settings[name] and settings["appearance"] != "rgb":
             raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
     if settings["ranger_width"] < 0:
         raise InputError(f"ranger_width: got {settings['ranger_width']}; it needs a positive number, or 0 for none")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
+    if not 0 <= settings["plain_share"] <= 1:
+        raise InputError(f"plain_share: got {settings['plain_share']}; it needs a share, in [0, 1]")
     if not 0 <= settings["pose_tolerance"] < math.inf:
         raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")
