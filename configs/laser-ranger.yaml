@@ -1,5 +1,5 @@
 # Gives a run of laser-decoder.yaml a ranger, and trains that alone. Its walks are longer, so that the tallies are as
-# full as in use. The result ships as learned-laser.
+# full as in use.
 experiment: decoder
 ranger_width: 32
 batches: 24

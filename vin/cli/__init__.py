@@ -20,7 +20,7 @@ EXAMS = {
     "places": "recognise places",
     "gauge": "recover yaw and translation between two frames of reference",
 }
-EXPERIMENTS = ("revisit", "decoder", "surface", "gauge", "places")
+EXPERIMENTS = ("revisit", "decoder", "surface", "match", "gauge", "places")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -81,7 +81,15 @@ class Matcher(nn.Module):
         self, cells: Shortlist, sighting: Sighting, chunk: Chunk, pivot: Tensor, by_scale: bool = False
     ) -> Residuals:
         """Residuals ``[B * L, M]``, for turns about ``pivot`` ``[B, L, 3]``, shifts, and perhaps the depth's scale."""
-        trust, tolerance = self.information(sighting.cues).exp().unbind(-1)
+        return self.weigh(self.plain(cells, sighting, chunk, pivot, by_scale), sighting.cues.flatten(0, 1))
+
+    def weigh(self, plain: Residuals, cues: Tensor) -> Residuals:
+        trust, tolerance = self.information(cues).exp().unbind(-1)
+        return plain._replace(kernel=Cauchy(2.5 * tolerance), weight=trust * plain.weight)
+
+    @staticmethod
+    def plain(cells: Shortlist, sighting: Sighting, chunk: Chunk, pivot: Tensor, by_scale: bool = False) -> Residuals:
+        """Before anything learned has a say."""
         # A pixel is one measurement, however many cells fall in it.
         sharing = per_pixel(sighting.agreement, sighting, chunk).gather(2, sighting.pixel).clamp_min(1)
         variance = (sighting.variance + cells.variance + _LEAST_ERROR**2).addcmul(sighting.slack, sighting.slack)
@@ -90,8 +98,7 @@ class Matcher(nn.Module):
             sighting.distance.flatten(0, 1)[..., None],
             jacobian(cells, pivot, by_scale).flatten(0, 1)[:, :, None],
             variance.reciprocal().flatten(0, 1),
-            Cauchy(2.5 * tolerance.flatten(0, 1)),
-            (trust * sighting.agreement / sharing).flatten(0, 1),
+            weight=(sighting.agreement / sharing).flatten(0, 1),
         )
 
 

@@ -20,13 +20,14 @@ from vin.memory import LearnedMemory, View
 from vin.modules.ranger import range_loss
 from vin.training.revisit.data import Orders, RevisitData
 from vin.training.revisit.module import RevisitExperiment, build_part
-from vin.training.revisit.settings import RefitSettings
+from vin.training.revisit.questions import Batch
+from vin.training.revisit.settings import CachedSettings, RefitSettings
 
 _PATCH = 32  # pixels; the sharpener looks at a few, and learns more from many small patches than from one picture
 
 
 @dataclass
-class _Reads:
+class Reads:
     """One source's inputs to the part in training, then true appearances, depths and revisit masks, ``[N, ...]``."""
 
     camera: Camera
@@ -38,19 +39,19 @@ class RefitExperiment(RevisitExperiment):
     """Trains the decoder."""
 
     model: LearnedMemory
-    settings: RefitSettings
+    settings: CachedSettings
     part, listened_to = "reader.decoder", "reader"
 
     def __init__(self, data: RevisitData, **added: Any) -> None:
         super().__init__(data, build_part(data, self.part, **added))
-        self._reads: dict[str, _Reads] = {}
+        self._reads: dict[str, Reads] = {}
 
     def on_train_start(self) -> None:
         orders = Orders(self.data.samplers, self.settings.seed, self.global_rank)
         batches = DataLoader(orders, None, sampler=range(self.settings.batches), num_workers=self.settings.workers)
-        seen: list[Any] = []
+        seen: list[tuple[Tensor, ...]] = []
         listener = self.model.get_submodule(self.listened_to)
-        with listener.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
+        with listener.register_forward_pre_hook(lambda _, inputs: seen.append(self.kept(*inputs))), torch.no_grad():
             self.model.eval()
             for order in track(batches, "Rendering", disable=not self.trainer.is_global_zero, transient=True):
                 batch = self.data.transfer_batch_to_device(order, self.device)
@@ -58,10 +59,10 @@ class RefitExperiment(RevisitExperiment):
                 self.model(batch.episode.frames(), queries)
                 if not seen:
                     raise InputError(f"data.{batch.source}: its camera makes no use of {self.part}")
-                truths = [x.flatten(0, 1) for x in (batch.true_appearance.half(), batch.true_depth, batch.revisit)]
                 assert queries.camera is not None
-                reads = self._reads.setdefault(batch.source, _Reads(queries.camera, batch.episode.kind))
-                reads.batches.append([x.clone() for x in (*(x.half() for x in self.kept(*seen.pop())), *truths)])
+                reads = self._reads.setdefault(batch.source, Reads(queries.camera, batch.episode.kind))
+                reads.batches += [[x.clone() for x in self.stored(kept, batch)] for kept in seen]
+                seen.clear()
         self.model.train()
         for reads in self._reads.values():
             reads.batches = [[torch.cat(column) for column in zip(*reads.batches, strict=True)]]
@@ -71,13 +72,17 @@ class RefitExperiment(RevisitExperiment):
         """What to keep of a call to the module that is listened to, ``[N, ...]``."""
         return (inputs[0]["image"].flatten(0, 1),) if self.listened_to == "reader" else inputs
 
+    def stored(self, kept: tuple[Tensor, ...], batch: Batch) -> list[Tensor]:
+        truths = batch.true_appearance.half(), batch.true_depth, batch.revisit
+        return [*(x.half() for x in kept), *(x.flatten(0, 1) for x in truths)]
+
     def losses(self, batch: Any) -> dict[str, Tensor]:
         sources = list(self._reads.values())
         counts = torch.tensor([len(reads.batches[0][0]) for reads in sources], dtype=torch.float)
         reads = sources[int(counts.multinomial(1))]
         return self.score(reads, torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device))
 
-    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+    def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         rendered, appearance, depth, revisit = (x[index, None] for x in reads.batches[0])
         view = self.model.reader({"image": rendered.float()}, reads.camera)
         return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
@@ -86,7 +91,7 @@ class RefitExperiment(RevisitExperiment):
 class SharpenerExperiment(RefitExperiment):
     part = listened_to = "reader.sharpener"
 
-    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+    def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, appearance, _, revisit = reads.batches[0]
         top, left = (int(torch.randint(max(size - _PATCH, 0) + 1, ())) for size in revisit.shape[1:])
         patches = (x[..., top : top + _PATCH, left : left + _PATCH][index] for x in (*inputs, appearance, revisit))
@@ -102,7 +107,7 @@ class RetoucherExperiment(SharpenerExperiment):
 class RangerExperiment(RefitExperiment):
     part = listened_to = "reader.ranger"
 
-    def score(self, reads: _Reads, index: Tensor) -> dict[str, Tensor]:
+    def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, _, depth, _ = reads.batches[0]
         # Rays are judged one by one, so each comes from a read of its own.
         columns = torch.randint(depth.shape[-1], index.shape, device=self.device)

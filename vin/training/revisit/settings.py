@@ -228,27 +228,39 @@ class RevisitSettings(RunSettings):
 
 
 @dataclass
-class RefitSettings(RevisitSettings):
+class CachedSettings(RevisitSettings):
+    """Train one part of a learned memory alone, on walks that it takes once.
+
+    Args:
+        batches: How many batches of walks are taken and kept on the device, before the clock starts.
+        views: Reads or frames in a step.
+    """
+
+    batches: int = 100
+    views: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("batches", "views"):
+            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+
+
+@dataclass
+class RefitSettings(CachedSettings):
     """Train a learned memory's decoder alone, on reads that are rendered once.
 
     Args:
-        batches: How many batches of walks are rendered and kept on the device, before the clock starts.
-        views: Reads in a step.
         sharpener_widths: Train the sharpener in place of the decoder; a memory without one gets one of these widths.
         retoucher_widths: The same for the retoucher.
         ranger_width: The same for the ranger, whose step takes one ray from each of its reads.
     """
 
-    batches: int = 100
-    views: int = 64
     sharpener_widths: list[int] = field(default_factory=list)
     retoucher_widths: list[int] = field(default_factory=list)
     ranger_width: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("batches", "views"):
-            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
         named = [name for name in ("sharpener_widths", "retoucher_widths", "ranger_width") if getattr(self, name)]
         for name in named[1:]:
             require(False, name, getattr(self, name), f"none beside {named[0]}, since one part is trained at a time")
