@@ -35,16 +35,18 @@ ablations() {
     exam no-erasing --memory learned-yard{,:erase=false} --no_controls --scene push --laps 3 --noise 1
     exam no-proposals --memory learned-yard{,:recognise=false,:gauge_start=false} --no_controls \
         --scene kidnap --laps 3 --noise 1
-    exam no-graph --memory learned-yard{,:pose_graph=false,:momentum=false} "$out"/heads/{surface,match}.pt \
+    exam no-graph --memory learned-yard{,:pose_graph=false,:momentum=false,:follow_curves=false} "$out"/heads/{surface,match}.pt \
         --no_controls --noise 4 --depth_noise 0.01
     python "$(dirname "$0")/constant_heads.py" "$out/picture-heads" --memory learned-rgbd
     exam picture-heads --memory learned-rgbd "$out"/picture-heads/{write,shape}.pt --no_controls --world maze --worlds 2
+    python "$(dirname "$0")/match_head.py"
 }
 
 pictures() {
     # shellcheck disable=SC2206
     local rivals=(map keyframes ${RIVALS:-})
     exam maze --memory learned-rgbd "${rivals[@]}" --no_controls --world maze --worlds 8
+    exam maze-controls --memory learned-rgbd --world maze --worlds 2
     exam maze-drift --memory learned-rgbd --no_controls --world maze --worlds 4 --noise 4
     exam monocular --memory learned-rgbd --no_controls --world maze --worlds 4 --monocular
     [[ -z ${MEMORY_MAZE:-} ]] ||

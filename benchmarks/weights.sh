@@ -17,7 +17,7 @@ train yard
 train yard-drift --memory.start_from "$runs/yard"
 train yard-decoder --memory.start_from "$runs/yard-drift"
 train yard-surface --memory.start_from "$runs/yard-decoder"
-save yard-surface learned-yard '{"closure_overlap": 0.8, "momentum": true}'
+save yard-surface learned-yard '{"closure_overlap": 0.8, "momentum": true, "follow_curves": true}'
 
 train yard-drift --name aligned --memory.start_from "$runs/yard" \
     --memory.init_args.constant_heads '[match, odometry, edge, write, erase]'
@@ -28,7 +28,8 @@ save aligned-decoder map-aligned '{"closure_overlap": 0.8, "momentum": true}'
 train laser
 train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4 --data.fine.batch_size 2
 train laser-ranger --memory.start_from "$runs/laser-decoder"
-save laser-ranger learned-laser \
+train laser-match --memory.start_from "$runs/laser-ranger"
+save laser-match learned-laser \
     '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04}'
 
 sources=(--data.memory_maze.path "$maze" --data.real.path "$tum" --workers 3)
@@ -37,7 +38,9 @@ train rgbd "${sources[@]}" $(batch 8) --trainer.max_steps 750
 train rgbd-decoder "${sources[@]}" $(batch 12) --memory.start_from "$runs/rgbd" --batches 150 \
     --data.rooms.ranges.pose_error '[0, 0.02]' --trainer.max_steps 6000
 train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder" --batches 92 --trainer.max_steps 9000
-save rgbd-sharpener learned-rgbd '{"trust_poses": false, "chunk": 8, "track_colour": true, "temper": true}'
+train rgbd-retoucher "${sources[@]}" --memory.start_from "$runs/rgbd-sharpener"
+save rgbd-retoucher learned-rgbd \
+    '{"trust_poses": false, "chunk": 8, "track_colour": true, "temper": true, "plain_share": 0.5}'
 
 for rival in gru transformer keyframe-attention; do
     train "$rival" "${sources[@]}"

@@ -145,6 +145,28 @@ def test_the_ranger_earns_its_place_among_chairs():
 
 
 @torch.no_grad()
+def test_the_match_head_earns_its_place_among_chairs():
+    ranges = LaserRanges(frames=60, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
+    walk, memory = floor_plans(3, 1, ranges, stream="validation"), load_memory("learned-laser", pose_tolerance=0.0)
+
+    def error():
+        paths = level(memory(walk.frames()).poses), level(walk.world_from_camera)
+        found, true = (yaw_pose.between(path[:, :-10], path[:, 10:]) for path in paths)
+        return (found - true)[..., 1:].norm(dim=-1).median()
+
+    with_head, memory.tracker.matcher.information.learned = error(), False
+    assert with_head < 0.8 * error()
+
+
+def test_the_retoucher_earns_its_place():
+    walk = PictureWalk(frames=90, width=48, height=48, steps_per_lap=70)
+    questions = PicturePaper(fresh_rooms(1, 1, walk, stream="validation"))
+    memory = load_memory("learned-rgbd", trust_poses=True)
+    with_it, memory.reader.retoucher = sit(memory, questions)[0].scores[0], None
+    assert with_it > sit(memory, questions)[0].scores[0] + 0.2
+
+
+@torch.no_grad()
 def test_colour_holds_a_slide_along_a_bare_wall():
     camera, count = PinholeCamera.from_fov(1.2, 48, 36), 25
     along = torch.stack([torch.zeros(count), 0.03 * torch.arange(count)], -1)[None]

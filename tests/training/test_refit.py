@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vin.cli import main
+from vin.data.worlds import LaserRanges, floor_plans
 from vin.memory import LearnedMemory, load_memory, save_memory
 
 
@@ -79,3 +80,28 @@ def test_a_missing_part_is_added_and_trained_alone(tmp_path, config, settings, p
 def test_a_run_needs_batches(tmp_path, capsys):
     assert refit(tmp_path, "learned-yard", "--batches", "0") == 1
     assert "batches: got 0" in capsys.readouterr().err
+
+
+def test_the_match_head_is_trained_alone_and_gets_better(tmp_path, capsys):
+    start = LearnedMemory(0, "none", decoder_widths=(8,), matches=128)
+    save_memory(start, tmp_path / "start.pt")
+    run = (
+        "train --config laser-match --trainer.max_steps 150 --trainer.validations 0 --exam false --rivals [] "
+        "--batches 2 --data.coarse.ranges.frames 30 --data.fine.ranges.frames 30"
+    )
+    run = [*run.split(), "--memory.start_from", str(tmp_path / "start.pt"), "--out", str(tmp_path)]
+    assert main(run) == 0
+    trained = load_memory(tmp_path / "laser-match", trust_poses=False)
+    changed = {name for name, x in start.state_dict().items() if not torch.equal(x, trained.state_dict()[name])}
+    assert changed and all(name.startswith("tracker.matcher.") for name in changed)
+
+    ranges = LaserRanges(frames=40, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
+    walk = floor_plans(3, 1, ranges, stream="validation")
+    with torch.no_grad():
+        paths = [memory(walk.frames()).poses for memory in (start, trained)]
+    *found, true = ((path[:, :-5].inverse() @ path[:, 5:]).t for path in (*paths, walk.world_from_camera))
+    before, after = ((steps - true).norm(dim=-1).median() for steps in found)
+    assert after < 0.9 * before
+
+    assert main([*run, "--name", "tracked", "--memory.init_args.trust_poses", "false"]) == 1
+    assert "trust_poses" in capsys.readouterr().err
