@@ -7,6 +7,7 @@ import torch
 
 from vin.geometry import AngularCamera, PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory
+from vin.memory.learned.offers import make_offers
 
 CAMERA = PinholeCamera.from_fov(1.0, 32, 24)
 
@@ -50,6 +51,19 @@ def test_offers_show_what_the_view_will(camera):
     colours, reached = offered(memory, state, target, camera)
     error = (colours - film(target, camera).appearance[0]).abs().mean(1)
     assert reached.any(0).all() and error[reached].mean() < 0.025
+
+
+def test_autocast_leaves_the_warp_exact():
+    memory, target = keeper(chunk=2), at(0.2, 0.33, 0.1)
+    state = memory.observe(None, film(at(0, torch.linspace(-1, 2, 13))))
+    reads = []
+    with memory.reader.register_forward_pre_hook(lambda _, inputs: reads.append(inputs)):
+        memory.predict(state, state.pose[:, None].inverse() @ target)
+    (drawn, camera), truth = reads[0], film(target)
+    exact = make_offers(drawn, truth.appearance[0], truth.depth, camera)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(make_offers(drawn, truth.appearance[0], truth.depth, camera), exact)
+        assert memory.predict(state, target).appearance.isfinite().all()
 
 
 def test_a_far_snapshot_that_shows_the_view_beats_near_ones_that_look_away():

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, grid_sample, interpolate
 
 from vin.geometry import Camera, PinholeCamera, PoseTW
+from vin.geometry.solver import full_precision
 from vin.geometry.z_buffer import find_pixels
 from vin.modules.constants import constant
 from vin.modules.surface import pixel_angle
@@ -59,9 +60,8 @@ def choose_snapshots(
     seen = _look(probes, camera.resized(size[1], size[0]), poses, theirs, pixel_angle(camera, depth))
     measured = pictures[:, None, :, 3].flatten(3).expand(*poses.shape, -1).gather(3, seen.pixel)
     behind = measured / seen.depth - 1
-    worth = (behind.abs() < _SAME).to(depth).clamp_min(_UNCONFIRMED) * (
-        seen.inside & ((behind > -_SAME) | (measured == 0))
-    )
+    unhidden = seen.inside & ((behind > -_SAME) | (measured == 0))
+    worth = (behind.abs() < _SAME).to(depth).clamp_min(_UNCONFIRMED) * unhidden
     worth = worth / (1 + (seen.parallax / _HALF_PARALLAX).square()) / seen.coarser.clamp_min(1)
     worth, need, chosen, useful = worth.where(snapshots.mask[:, None, :, None], 0), need.flatten(2), [], []
     for _ in range(_CONSULTED):
@@ -83,7 +83,7 @@ def make_offers(chosen: dict[str, Tensor], appearance: Tensor, depth: Tensor, ca
     """What `Retoucher` takes, for views of an ``appearance`` ``[B * Q, 3, H, W]`` and a ``depth`` ``[B, Q, H, W]``."""
     pictures, decoded = chosen["picture"].flatten(0, 2), appearance.repeat_interleave(_CONSULTED, 0)
     size, shape = (pictures.shape[3], pictures.shape[2]), (len(pictures), -1, *depth.shape[2:])
-    with torch.no_grad():
+    with torch.no_grad(), full_precision(depth):
         theirs = PinholeCamera(chosen["intrinsics"], *size)
         seen = _look(depth, camera, PoseTW(chosen["pose"]), theirs, pixel_angle(camera, depth))
         grid = ((2 * seen.position + 1) / constant(size, seen.position) - 1).clamp(-2, 2)
