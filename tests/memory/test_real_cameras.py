@@ -1,5 +1,7 @@
 """What the learned memory does about depth networks, automatic exposure and surfaces that give no depth."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -47,16 +49,17 @@ def test_an_automatic_exposure_is_noticed(automatic):
         assert fit > 0.99 and metering < 0.01
 
 
-@pytest.mark.parametrize("flicker", [0.0, 0.3])
+@pytest.mark.parametrize(("flicker", "warp"), [(0.0, 0.02), (0.3, 0.0), (0.3, 0.03)])
 @torch.no_grad()
-def test_only_a_map_that_foretells_badly_falls_back_on_its_cells(flicker):
+def test_only_a_map_that_is_off_in_colour_and_shape_falls_back_on_its_cells(flicker, warp):
     colours = (0.5 + flicker * (-1) ** torch.arange(5.0)).view(1, 5, 1, 1, 1).expand(-1, -1, 3, 24, 32)
     memory = LearnedMemory(trust_poses=True, chunk=1, plain_share=1.0)
     memory.reader.decoder.net.out.bias[:3] += 1  # a decoder that is too bright
     state = memory.observe(None, Frames(colours, torch.ones(1, 5, 24, 32), CAMERA, facing_a_wall(torch.zeros(5))))
+    state = replace(state, contents={**state.contents, "warp": torch.tensor([warp])})
     view = memory.predict(state, PoseTW.identity(1))
     excess = view.appearance.mean() - view.features[:, :, :3].mean() / view.coverage.mean()
-    assert excess == pytest.approx(0 if flicker else 0.2, abs=0.02)
+    assert excess == pytest.approx(0 if flicker and warp else 0.2, abs=0.02)
 
 
 @torch.no_grad()

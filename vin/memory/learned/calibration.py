@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from vin.memory.learned.chunk import Chunk
+from vin.memory.learned.odometry import Belief
 from vin.memory.learned.sighting import Shortlist, Sighting, per_pixel
 from vin.modules.unet import blur
 
 _KEPT = 0.97  # of the record, at each commit
 _LOOSE = 0.4  # the error, as a share of the contrast, at which a map is trusted by half
+_LOOSE_WARP = 0.008  # of the depth; the same for the error in shape
 _LEAST_CONTRAST = 0.3  # of the brightness, so that a blank wall is not judged too harshly
 _SOFTENING = 0.5  # of the finest detail, which a loose map misplaces
 _LEAST_EVIDENCE = 0.1  # of an automatic exposure, in squared log brightness
@@ -47,6 +49,11 @@ def extend_record(record: Tensor, cells: Shortlist, sighting: Sighting, chunk: C
     dimness, gain = of_their_frames - of_cells, of_this_frame - of_cells
     found = torch.stack([error, contrast, dimness.square(), dimness * gain], -1)
     return _KEPT * record + (found * total / chunk.depth.shape[2]).sum(1)
+
+
+def looseness(belief: Belief) -> Tensor:
+    """``[B]``, near 1 where frames fit the map neither in colour nor in shape. Fine texture spoils the colour alone."""
+    return (1 - Calibration.of(belief.record).fit) * (1 - 1 / (1 + (belief.warp / _LOOSE_WARP) ** 4))
 
 
 def soften(appearance: Tensor, fit: Tensor) -> Tensor:

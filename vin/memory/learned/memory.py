@@ -84,7 +84,7 @@ class LearnedMemory(Memory):
         temper: Where the map has foretold RGB frames badly, soften its views and follow the automatic exposure.
         retoucher_widths: The channels at each scale of the network that consults RGB pictures kept along the way.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
-        plain_share: How far an RGB view falls back on the cells' own colours, where the map has foretold frames badly.
+        plain_share: How far an RGB view falls back on the cells' own colours, where tracked frames fit the map loosely.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
-from vin.memory.learned.calibration import Calibration, soften
+from vin.memory.learned.calibration import Calibration, looseness, soften
 from vin.memory.learned.candidates import find_candidates
 from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric
@@ -72,7 +72,7 @@ class Reader(nn.Module):
     def render(
         self, cells: Table, birth: Tensor, time: Tensor, map_from_target: PoseTW, camera: Camera, committed: Committed
     ) -> dict[str, Tensor]:
-        """What `forward` decodes: an ``image`` ``[B, Q, ., H, S * W]``, and anything for the ranger or the retoucher.
+        """What `forward` decodes: an ``image`` ``[B, Q, ., H, S * W]``, and whatever the optional parts need.
 
         A question sees the cells born by its ``time``.
         """
@@ -110,6 +110,8 @@ class Reader(nn.Module):
         layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
         calibration = (align(x, coverage).expand_as(coverage) for x in Calibration.of(belief.record))
         drawn = {"image": torch.cat([*chain(*layers), cues * coverage, *calibration, *fine], 2)}
+        if self.plain_share:
+            drawn["looseness"] = looseness(belief)[:, None].expand_as(time)
         if self.ranger is not None and isinstance(camera, AngularCamera):
             known = shown.measured & (birth[:, None] <= time[..., None])
             drawn["candidates"] = find_candidates(cells, known, map_from_target, camera, self.lmax)
@@ -151,9 +153,9 @@ class Reader(nn.Module):
             appearance = self.retoucher(appearance, depth.detach()[:, None], torch.cat([doubts, fit], 1), offers)
         if self.temper:
             appearance = soften(appearance, fit[..., :: self.samples])
-        if self.plain_share:
+        if "looseness" in drawn:
             plain = blur(fill_holes(layers[0].features[:, : appearance.shape[1]], layers[0].coverage), 2)
-            appearance = appearance.lerp(plain, self.plain_share * (1 - fit))
+            appearance = appearance.lerp(plain, self.plain_share * drawn["looseness"].view(-1, 1, 1, 1))
         if self.adaptation is not None:
             exponent = _BRISK * self.adaptation + self.temper * metering[..., :1, :1]
             appearance = appearance * _dimness(layers[0], layers[2], appearance.shape[1]) ** exponent
