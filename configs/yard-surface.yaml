@@ -1,5 +1,4 @@
 # Gives a run of yard-decoder.yaml a head that mends noisy depth, and trains that alone.
-# The result ships as learned-yard.
 experiment: surface
 
 memory:
