@@ -17,13 +17,16 @@ train yard
 train yard-drift --memory.start_from "$runs/yard"
 train yard-decoder --memory.start_from "$runs/yard-drift"
 train yard-surface --memory.start_from "$runs/yard-decoder"
-save yard-surface learned-yard '{"closure_overlap": 0.8, "momentum": true, "follow_curves": true}'
+train yard-long --memory.start_from "$runs/yard-surface"
+tracking='{"trust_poses": false, "chunk": 6, "closure_overlap": 0.8, "momentum": true}'
+save yard-long learned-yard "$tracking"
 
 train yard-drift --name aligned --memory.start_from "$runs/yard" \
     --memory.init_args.constant_heads '[match, odometry, edge, write, erase]'
 train yard-decoder --name aligned-decoder --memory.start_from "$runs/aligned"
+train yard-long --name aligned-long --memory.start_from "$runs/aligned-decoder"
 # The match constants of both shipped memories were then raised, by 0.5 and 0.35: the best of a few on validation yards.
-save aligned-decoder map-aligned '{"closure_overlap": 0.8, "momentum": true}'
+save aligned-long map-aligned "$tracking"
 
 train laser
 train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4 --data.fine.batch_size 2

@@ -51,6 +51,12 @@ def test_an_enlarged_walk_reads_back_as_it_was(script, tmp_path):
     torch.testing.assert_close(read.camera.intrinsics, walk.camera.intrinsics)
 
 
+def test_the_match_head_is_compared_with_constants(script, capsys):
+    script("match_head").main(["--worlds", "1", "--frames", "24"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "network" in line or "constant" in line]
+    assert len({row[-1] for row in rows}) == 5
+
+
 def test_the_long_walk_covers_the_same_ground(script):
     memory = script("memory")
     for sensor in memory.strips, memory.scans:

@@ -27,6 +27,11 @@ def test_the_yard_is_remembered_and_not_guessed():
     assert examine_yard(type(memory)(**memory.settings), exact).score < 0.1
 
 
+def test_many_laps_cost_nothing():
+    memory, walk = load_memory("learned-yard", trust_poses=True, chunk=12), YardWalk(laps=10, depth_noise=0.01)
+    assert examine_yard(memory, YardPaper.fresh(worlds=3, seed=1, walk=walk, split="validation")).score > 0.98
+
+
 def test_drift_is_tracked_away():
     drifting = paper(noise=8)
     assert examine_yard(load_memory("learned-yard"), drifting).score > 0.97

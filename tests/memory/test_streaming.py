@@ -8,7 +8,7 @@ import torch
 
 from vin.data.worlds import YardWalk, fresh_yards
 from vin.geometry import PoseTW
-from vin.memory import MemoryState, load_memory
+from vin.memory import LearnedMemory, MemoryState, load_memory
 
 
 @pytest.fixture
@@ -50,6 +50,20 @@ def test_frames_are_tracked_at_commits_and_once_when_asked(memory, frames):
     for _ in range(2):
         memory.predict(state, state.pose.inverse() @ state.pose)
     assert len(calls) == 4
+
+
+def test_hooks_and_subclasses_see_every_call(memory, frames):
+    calls = []
+
+    class Counting(LearnedMemory):
+        def run(self, frames, queries, state):
+            calls.append(None)
+            return super().run(frames, queries, state)
+
+    memory.register_forward_hook(lambda *_: calls.append(None))
+    for watched in (memory, Counting(**memory.settings).double()):
+        stream(watched, frames[:, :3])
+    assert len(calls) == 6
 
 
 def test_the_weights_of_the_moment_decide_the_pose(memory, frames):

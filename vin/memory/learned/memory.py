@@ -183,7 +183,8 @@ class LearnedMemory(Memory):
         return quickly(partial(checked_call, self.run, frames, queries, state))
 
     def observe(self, state: MemoryState | None, frames: Frames) -> MemoryState:
-        if torch.is_grad_enabled() or self.trust_poses or frames.mask.shape[1] != 1:
+        is_watched = type(self) is not LearnedMemory or self._forward_hooks or self._forward_pre_hooks
+        if is_watched or torch.is_grad_enabled() or self.trust_poses or frames.mask.shape[1] != 1:
             return super().observe(state, frames)
         step = quickly(partial(checked_call, partial(self.run, postpone=True), frames, None, draft_of(state)))
         # The weights may change or move before anyone asks.

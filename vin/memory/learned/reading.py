@@ -117,10 +117,8 @@ class Reader(nn.Module):
             drawn["candidates"] = find_candidates(cells, known, map_from_target, camera, self.lmax)
         if committed.snapshots is not None:
             poses, rough = map_from_snapshots(committed.snapshots, committed.atlas), others[1]
-            distance, weight = (
-                depth.where(wide.coverage > 0.1, _depth(rough)),
-                wide.coverage.maximum(rough.coverage / 2),
-            )
+            distance = depth.where(wide.coverage > 0.1, _depth(rough))
+            weight = wide.coverage.maximum(rough.coverage / 2)
             drawn |= choose_snapshots(committed.snapshots, poses, map_from_target, camera, distance, weight)
         return drawn
 

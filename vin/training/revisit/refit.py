@@ -28,7 +28,7 @@ _PATCH = 32  # pixels; the sharpener looks at a few, and learns more from many s
 
 @dataclass
 class Reads:
-    """One source's inputs to the part in training, then true appearances, depths and revisit masks, ``[N, ...]``."""
+    """One source's inputs to the part in training, then what it is judged by, ``[N, ...]``."""
 
     camera: Camera
     kind: str
