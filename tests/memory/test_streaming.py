@@ -80,7 +80,8 @@ def test_it_is_a_state_like_any_other(memory, frames, tmp_path):
         return MemoryState.load(tmp_path / "state.pt")
 
     expected = memory(frames[:, :4]).state.pose.tensor().detach()
-    for change in (saved, copy.deepcopy, replace, MemoryState.detach, lambda x: x.to("cpu"), lambda x: x.reset([])):
+    copies = saved, copy.deepcopy, replace, lambda x: copy.deepcopy(replace(x))
+    for change in (*copies, MemoryState.detach, lambda x: x.to("cpu"), lambda x: x.reset([])):
         torch.testing.assert_close(change(stream(memory, frames[:, :4])[-1]).pose.tensor(), expected, atol=1e-6, rtol=0)
 
     view = memory.predict(stream(memory, frames[:, :4])[-1], PoseTW.identity(2, dtype=torch.float64))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import cached_property
 from typing import TypeVar, cast
 
@@ -34,7 +35,7 @@ class PostponedState(MemoryState):
 
     def __reduce__(self) -> tuple[type[MemoryState], tuple[object, ...]]:
         """A copy is a plain state, and does not take the memory along."""
-        return MemoryState, tuple(vars(self._finished).values())
+        return MemoryState, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def _finished(self) -> MemoryState:
