@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from vin.geometry import PinholeCamera, PoseTW
-from vin.memory import Frames, Memory, Queries, Table, View
+from vin.memory import Context, Frames, Memory, Queries, Table, View
 
 
 class Ledger(Memory):
@@ -174,3 +174,31 @@ def test_a_subclass_that_would_be_misread_is_told_why():
         Growing()(walk(torch.tensor([[True, True], [True, False]])))
     with pytest.raises(ValueError, match=r"read gave: got shape \[2, 3, 1, 2\]; it needs \[2, 1, C, H, W\]"):
         Flat()(walk(), ask([[0], [0]]))
+
+
+@pytest.mark.parametrize(("name", "need"), [("depth", "needs_depth"), ("odom_from_camera", "needs_odometry")])
+def test_a_sensor_may_be_left_out_only_for_a_memory_that_can_do_without(name, need):
+    memory, frames = Ledger(), walk().replace(**{name: None})
+    with pytest.raises(ValueError, match=f"{name}: the frames have no.*Ledger cannot do without"):
+        memory(frames)
+    setattr(memory, need, False)
+    view = memory.predict(memory.observe(None, frames), PoseTW.identity(2))
+    assert_close(view.appearance[:, 0], frames.appearance.sum(1))
+
+
+def test_context_and_tracking_follow_the_masks():
+    class Retriever(Ledger):
+        def run(self, frames, queries, state):
+            ones = torch.ones(*queries.after.shape, queries.context)
+            pictures = ones[..., None, None, None]
+            context = Context(ones.long(), PoseTW.from_yaw(ones, ones[..., None]), pictures, pictures[..., 0], -ones)
+            return replace(super().run(frames, queries, state), context=context, tracked=torch.full((2, 2), 0.5))
+
+    frames = walk(torch.tensor([[True, False], [True, True]]))
+    queries = Queries(torch.zeros(2, 1).long(), PoseTW.identity(2, 1), mask=torch.tensor([[False], [True]]), context=2)
+    step = Retriever()(frames, queries[:, :])
+    assert step.context.frame.tolist() == [[[-1, -1]], [[1, 1]]] and step.tracked.tolist() == [[0.5, 0], [0.5, 0.5]]
+    assert step.context.warped.flatten().tolist() == [0, 0, 1, 1]
+    assert Ledger()(frames).tracked.tolist() == [[1, 0], [1, 1]]
+    with pytest.raises(ValueError, match="context: got 2; Ledger retrieves no frames"):
+        Ledger()(frames, queries)

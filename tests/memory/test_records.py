@@ -75,3 +75,15 @@ def test_a_camera_and_frame_indices_follow_the_data_to_its_device():
     frames = Frames(FRAMES["appearance"].to("meta"), FRAMES["depth"].to("meta"), FRAMES["camera"], poses)
     queries = Queries(torch.arange(3).expand(2, 3), poses, FRAMES["camera"])
     assert all(x.is_meta for x in (frames.camera.intrinsics, queries.camera.intrinsics, queries.after, queries.mask))
+
+
+def test_a_missing_sensor_stays_missing_and_colour_stays_in_step():
+    colour = torch.rand(2, 3, 3, 4, 8)
+    blind = Frames(**FRAMES | {"depth": None}, colour=colour)[1:, 1:].to("cpu").cleaned()
+    assert not blind.has_depth and blind.has_odometry and torch.equal(blind.depth, torch.zeros(1, 2, 2, 4))
+    assert torch.equal(blind.colour, colour[1:, 1:])
+    lost = Frames(**FRAMES | {"odom_from_camera": None})[1:, 1:].to("cpu").cleaned()
+    assert lost.has_depth and not lost.has_odometry
+    assert torch.equal(lost.odom_from_camera.matrix(), torch.eye(4).expand(1, 2, 4, 4))
+    with pytest.raises(ValueError, match="both are None"):
+        lost.replace(depth=None)

@@ -27,7 +27,7 @@ def walk(length=7, channels=3, camera=None, dtype=torch.float64):
 
 
 def changed(frames, **parts):
-    return Frames(**vars(frames) | parts)
+    return frames.replace(**parts)
 
 
 @each_rival

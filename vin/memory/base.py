@@ -10,8 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, PoseLike, PoseTW, as_pose
-from vin.memory.records import Frames, Queries, View, check_shape
+from vin.memory.records import Context, Frames, Queries, View, check_shape
 from vin.memory.state import Contents, MemoryState
 from vin.modules.table import Table, align, take_rows
 
@@ -24,6 +25,8 @@ class Step:
     state: MemoryState  # after the last frame
     poses: PoseTW  # [B, T], where the memory believed each camera was when it arrived
     losses: dict[str, Tensor] = field(default_factory=dict)  # auxiliary scalars, added to the training loss
+    tracked: Tensor | None = None  # [B, T], the probability that each pose is right; a call always fills it in
+    context: Context | None = None  # if the queries ask for it
 
 
 class Memory(nn.Module):
@@ -34,6 +37,8 @@ class Memory(nn.Module):
     """
 
     settings: dict[str, Any]
+    needs_depth = True
+    needs_odometry = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         memory = super().__new__(cls)
@@ -66,7 +71,7 @@ class Memory(nn.Module):
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
         """Take in ``frames``, and answer each of ``queries`` from the frames up to its own."""
-        return checked_call(self.run, frames, queries, state)
+        return checked_call(self, self.run, frames, queries, state)
 
     def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
         """`forward` on checked, cleaned input. It updates the state's contents and pose; the queries have a camera."""
@@ -106,12 +111,14 @@ class Memory(nn.Module):
 
 
 def checked_call(
+    memory: Memory,
     run: Callable[[Frames, Queries, MemoryState], Step],
     frames: Frames,
     queries: Queries | None,
     state: MemoryState | None,
 ) -> Step:
-    """Check and clean a call's input for ``run``, and complete its result."""
+    """Check and clean a call's input for ``run``, which does the work of ``memory``, and complete its result."""
+    _check_sensors(memory, frames)
     queries = Queries.none(frames.odom_from_camera) if queries is None else queries
     _check_call(frames, queries, state)
     frames = frames.cleaned()
@@ -120,11 +127,19 @@ def checked_call(
     after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)
     camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
     motion = queries.current_from_target.where(queries.mask)
-    step = run(frames, Queries(after, motion, camera.where(queries.mask), queries.mask), state)
+    step = run(frames, Queries(after, motion, camera.where(queries.mask), queries.mask, queries.context), state)
+    if queries.context and step.context is None:
+        raise ValueError(f"context: got {queries.context}; {type(memory).__name__} retrieves no frames, so it needs 0")
     state = replace(
         step.state, camera=cameras.take(frames_before[:, -1:]), frames_seen=state.frames_seen + frames.mask.sum(1)
     )
-    return replace(step, view=step.view.map(lambda x: x.where(align(queries.mask, x), 0)), state=state)
+    return replace(
+        step,
+        view=step.view.map(lambda x: x.where(align(queries.mask, x), 0)),
+        state=state,
+        tracked=frames.mask.to(step.poses.dtype) if step.tracked is None else step.tracked.where(frames.mask, 0),
+        context=None if step.context is None else step.context.where(queries.mask),
+    )
 
 
 def select(due: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,6 +164,14 @@ def question_order(slots: tuple[Tensor, ...], due: tuple[Tensor, ...], queries: 
     destination = torch.cat(slots, 1).where(torch.cat(due, 1), count)
     position = torch.arange(destination.shape[1], device=destination.device).expand_as(destination)
     return destination.new_zeros(len(destination), count + 1).scatter(1, destination, position)[:, :count]
+
+
+def _check_sensors(memory: Memory, frames: Frames) -> None:
+    name = type(memory).__name__
+    if memory.needs_depth and not frames.has_depth:
+        raise InputError(f"depth: the frames have none, and this {name} cannot do without it")
+    if memory.needs_odometry and not frames.has_odometry:
+        raise InputError(f"odom_from_camera: the frames have no poses, and this {name} cannot do without them")
 
 
 def _check_call(frames: Frames, queries: Queries, state: MemoryState | None) -> None:

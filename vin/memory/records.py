@@ -28,45 +28,66 @@ def _checked_mask(mask: Tensor | None, shape: Sequence[int], device: torch.devic
     return mask
 
 
+def _check_image(name: str, image: object) -> None:
+    if not isinstance(image, Tensor) or not image.is_floating_point():
+        found = image.dtype if isinstance(image, Tensor) else type(image).__name__
+        raise TypeError(f"{name}: got {found}; it needs a floating-point tensor (colour in [0, 1], metres)")
+
+
 class Frames:
     """What the sensors gave. It has no place for the true poses.
 
     Args:
         appearance: ``[B, T, C, H, W]``, floating point; ``C`` may be 0.
         depth: ``[B, T, H', W']``, metres; 0, NaN or inf where there is none. It may be finer than the appearance.
-        camera: The field of view that both share, on any pixel grid.
-        odom_from_camera: ``[B, T]``, in a z-up frame whose origin and yaw mean nothing.
+            With None, ``has_depth`` is false and ``depth`` holds zeros at the appearance's size.
+        camera: The field of view that all the images share, on any pixel grid.
+        odom_from_camera: ``[B, T]``, in a z-up frame whose origin and yaw mean nothing. With None, ``has_odometry``
+            is false and it holds identities. Only one of it and ``depth`` may be None.
         mask: ``[B, T]``; a masked frame is skipped, whatever it holds.
         depth_confidence: Like ``depth``, in ``[0, 1]``.
         time_s: ``[B, T]``.
+        colour: ``[B, T, 3, H'', W'']``, RGB in ``[0, 1]``, where the appearance is something else, such as latents.
     """
 
     def __init__(
         self,
         appearance: Tensor,
-        depth: Tensor,
+        depth: Tensor | None,
         camera: Camera,
-        odom_from_camera: PoseLike,
+        odom_from_camera: PoseLike | None,
         mask: Tensor | None = None,
         depth_confidence: Tensor | None = None,
         time_s: Tensor | None = None,
+        colour: Tensor | None = None,
     ) -> None:
-        for name, image in (("appearance", appearance), ("depth", depth)):
-            if not isinstance(image, Tensor) or not image.is_floating_point():
-                found = image.dtype if isinstance(image, Tensor) else type(image).__name__
-                raise TypeError(f"{name}: got {found}; it needs a floating-point tensor (colour in [0, 1], metres)")
+        _check_image("appearance", appearance)
         check_shape("appearance", appearance.shape, ("B", "T", "C", "H", "W"))
-        shape = appearance.shape[:2]
+        shape, device = appearance.shape[:2], appearance.device
+        self.has_depth, self.has_odometry = depth is not None, odom_from_camera is not None
+        if depth is None and odom_from_camera is None:
+            raise ValueError("depth and odom_from_camera: both are None; frames need at least one of them")
+        if depth is None:
+            if depth_confidence is not None:
+                raise ValueError("depth_confidence: it was given without depth")
+            exact = torch.promote_types(appearance.dtype, torch.float32)
+            depth = torch.zeros((), dtype=exact, device=device).expand(*shape, *appearance.shape[3:])
+        _check_image("depth", depth)
         check_shape("depth", depth.shape, (*shape, "H", "W"))
-        self.appearance, self.depth, self.camera = appearance, depth, camera.to(depth.device).expand(*shape)
+        if odom_from_camera is None:
+            odom_from_camera = PoseTW.identity(*shape, dtype=depth.dtype, device=device)
+        self.appearance, self.depth, self.camera = appearance, depth, camera.to(device).expand(*shape)
         self.odom_from_camera = as_pose(odom_from_camera, "odom_from_camera")
         check_shape("odom_from_camera", self.odom_from_camera.shape, shape)
-        self.mask = _checked_mask(mask, shape, depth.device)
+        self.mask = _checked_mask(mask, shape, device)
         if depth_confidence is not None:
             check_shape("depth_confidence", depth_confidence.shape, depth.shape)
         if time_s is not None:
             check_shape("time_s", time_s.shape, shape)
-        self.depth_confidence, self.time_s = depth_confidence, time_s
+        if colour is not None:
+            _check_image("colour", colour)
+            check_shape("colour", colour.shape, (*shape, 3, "H", "W"))
+        self.depth_confidence, self.time_s, self.colour = depth_confidence, time_s, colour
 
     @property
     def appearance_camera(self) -> Camera:
@@ -76,8 +97,24 @@ class Frames:
     def depth_camera(self) -> Camera:
         return self.camera.resized(self.depth.shape[-1], self.depth.shape[-2])
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "appearance": self.appearance,
+            "depth": self.depth if self.has_depth else None,
+            "camera": self.camera,
+            "odom_from_camera": self.odom_from_camera if self.has_odometry else None,
+            "mask": self.mask,
+            "depth_confidence": self.depth_confidence,
+            "time_s": self.time_s,
+            "colour": self.colour,
+        }
+
+    def replace(self, **changes: Any) -> Frames:
+        """With some of the constructor's arguments changed: ``frames.replace(odom_from_camera=None)``."""
+        return Frames(**self._arguments() | changes)
+
     def _map(self, change: Callable[[Any], Any]) -> Frames:
-        return Frames(**{name: change(value) for name, value in vars(self).items() if value is not None})
+        return Frames(**{name: None if value is None else change(value) for name, value in self._arguments().items()})
 
     def __getitem__(self, index: Any) -> Frames:
         """Slice the batch and time axes, keeping both: ``frames[:, 10:20]``."""
@@ -88,19 +125,22 @@ class Frames:
 
     def cleaned(self) -> Frames:
         """With harmless values in masked frames, and a depth of 0 wherever there is none."""
-        keep, camera, confidence = self.mask, self.camera, self.depth_confidence
-        has_depth = align(keep, self.depth) & self.depth.isfinite() & (self.depth > 0)
-        if confidence is not None:
-            has_depth = has_depth & (confidence > 0)
-            confidence = confidence.where(has_depth, 0)
+        keep, depth, confidence = self.mask, None, self.depth_confidence
+        if self.has_depth:
+            measured = align(keep, self.depth) & self.depth.isfinite() & (self.depth > 0)
+            if confidence is not None:
+                measured = measured & (confidence > 0)
+                confidence = confidence.where(measured, 0)
+            depth = self.depth.where(measured, 0)
         return Frames(
             self.appearance.where(align(keep, self.appearance), 0),
-            self.depth.where(has_depth, 0),
-            camera.where(keep),
-            self.odom_from_camera.where(keep),
+            depth,
+            self.camera.where(keep),
+            self.odom_from_camera.where(keep) if self.has_odometry else None,
             keep,
             confidence,
             None if self.time_s is None else self.time_s.where(keep, 0),
+            None if self.colour is None else self.colour.where(align(keep, self.colour), 0),
         )
 
 
@@ -112,11 +152,20 @@ class Queries:
         current_from_target: ``[B, Q]``, the motion from that frame's camera to the one asked about.
         camera: By default that frame's, at the size of its appearance.
         mask: ``[B, Q]``; a masked question is answered with zeros.
+        context: How many stored frames to retrieve for each, into ``step.context``.
     """
 
     def __init__(
-        self, after: Tensor, current_from_target: PoseLike, camera: Camera | None = None, mask: Tensor | None = None
+        self,
+        after: Tensor,
+        current_from_target: PoseLike,
+        camera: Camera | None = None,
+        mask: Tensor | None = None,
+        context: int = 0,
     ) -> None:
+        if not isinstance(context, int) or context < 0:
+            raise ValueError(f"context: got {context!r}; it needs a number of frames, 0 or more")
+        self.context = context
         check_shape("after", after.shape, ("B", "Q"))
         if after.is_floating_point() or after.dtype == torch.bool:
             raise TypeError(f"after: got {after.dtype}; it needs integer frame indices")
@@ -134,7 +183,7 @@ class Queries:
     def __getitem__(self, index: Any) -> Queries:
         """Slice the batch and question axes, keeping both."""
         camera = None if self.camera is None else self.camera[index]
-        return Queries(self.after[index], self.current_from_target[index], camera, self.mask[index])
+        return Queries(self.after[index], self.current_from_target[index], camera, self.mask[index], self.context)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,3 +200,25 @@ class View:
         """Apply ``change`` to each image that is present, with the same image of each of ``others``."""
         names = [field.name for field in fields(self) if getattr(self, field.name) is not None]
         return View(**{name: change(*(getattr(view, name) for view in (self, *others))) for name in names})
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The stored frames that show most of each question's view, best first."""
+
+    frame: Tensor  # [B, Q, K], their numbers in the episode; -1 where there are fewer than K
+    target_from_frame: PoseTW  # [B, Q, K]
+    warped: Tensor  # [B, Q, K, C, H, W], each as the question's camera would see it
+    visible: Tensor  # [B, Q, K, H, W], in [0, 1]: how far each warped pixel holds
+    log_prob: Tensor  # [B, Q, K]
+
+    def map(self, change: Callable[..., Tensor], *others: Context) -> Context:
+        """Apply ``change`` to each tensor, with the same tensor of each of ``others``."""
+        every = [(x.frame, x.target_from_frame.tensor(), x.warped, x.visible, x.log_prob) for x in (self, *others)]
+        frame, pose, warped, visible, log_prob = (change(*same) for same in zip(*every, strict=True))
+        return Context(frame, PoseTW(pose), warped, visible, log_prob)
+
+    def where(self, keep: Tensor) -> Context:
+        """With no frames, identity poses and zeros for the questions ``[B, Q]`` that ``keep`` leaves out."""
+        zeroed = (x.where(align(keep, x), 0) for x in (self.warped, self.visible, self.log_prob))
+        return Context(self.frame.where(keep[..., None], -1), self.target_from_frame.where(keep[..., None]), *zeroed)

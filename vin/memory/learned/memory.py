@@ -180,13 +180,13 @@ class LearnedMemory(Memory):
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
         state = draft_of(state) if frames.mask.shape[1] else state
-        return quickly(partial(checked_call, self.run, frames, queries, state))
+        return quickly(partial(checked_call, self, self.run, frames, queries, state))
 
     def observe(self, state: MemoryState | None, frames: Frames) -> MemoryState:
         is_watched = type(self) is not LearnedMemory or self._forward_hooks or self._forward_pre_hooks
         if is_watched or torch.is_grad_enabled() or self.trust_poses or frames.mask.shape[1] != 1:
             return super().observe(state, frames)
-        step = quickly(partial(checked_call, partial(self.run, postpone=True), frames, None, draft_of(state)))
+        step = quickly(partial(checked_call, self, partial(self.run, postpone=True), frames, None, draft_of(state)))
         # The weights may change or move before anyone asks.
         weights = {name: x.clone() for name, x in self.tracker.named_parameters()}
         return PostponedState.of(step.state, partial(self._track_pending, weights))

@@ -66,7 +66,9 @@ def quickly(work: Callable[[], Result]) -> Result:
 def _released(done: Step | MemoryState) -> Step | MemoryState:
     if isinstance(done, MemoryState):
         return done._map(_usable)
-    return Step(done.view.map(_usable), done.state._map(_usable), PoseTW(_usable(done.poses.tensor())), done.losses)
+    view, state, poses = done.view.map(_usable), done.state._map(_usable), PoseTW(_usable(done.poses.tensor()))
+    tracked = None if done.tracked is None else _usable(done.tracked)
+    return Step(view, state, poses, done.losses, tracked, done.context and done.context.map(_usable))
 
 
 def _usable(values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def unroll(memory: Memory, frames: Frames, queries: Queries, truncate: int | Non
     length = frames.mask.shape[1]
     if truncate is None or length <= truncate:
         return memory(frames, queries)
-    state, answers, poses = None, [], []
+    state, answers, poses, tracked = None, [], [], []
     losses: dict[str, list[Tensor]] = {}
     # The spans are counted from the end, where the questions are, so that the short one comes first.
     for end in range((length - 1) % truncate + 1, length + 1, truncate):
@@ -29,9 +29,11 @@ def unroll(memory: Memory, frames: Frames, queries: Queries, truncate: int | Non
         step = memory(frames[:, start:end], asked, state)
         state = step.state.detach()
         poses.append(step.poses)
+        assert step.tracked is not None
+        tracked.append(step.tracked)
         if slots.shape[1]:
             answers.append((slots, due, step.view))
         for name, value in step.losses.items():
             losses.setdefault(name, []).append(value)
     means = {name: torch.stack(values).mean() for name, values in losses.items()}
-    return Step(collect(answers, queries, step.state), step.state, PoseTW.cat(poses, 1), means)
+    return Step(collect(answers, queries, step.state), step.state, PoseTW.cat(poses, 1), means, torch.cat(tracked, 1))
