@@ -18,8 +18,8 @@ from splat_scenes import Shape, room, vin_job
 from vin.data import Episode, ReadOptions, read_episodes, worlds
 from vin.data.g2o import read_g2o
 from vin.data.relay import circle_scene, observe
-from vin.exams.revisit import LaserPaper, PicturePaper, YardPaper, sit
-from vin.exams.revisit.entrants import enrol
+from vin.exams.revisit import LaserTask, PictureTask, YardTask, evaluate
+from vin.exams.revisit.methods import load_methods
 from vin.geometry import Edges, optimise_pose_graph
 from vin.geometry.pose_graph import chordal_start
 from vin.memory import Memory, MemoryState, RevisitLoss, View
@@ -46,7 +46,7 @@ class Setting(NamedTuple):
         return self.renamed.get(memory, memory)
 
     def load(self, memory: str) -> Memory:
-        return enrol([self.name(memory)], False, torch.device(self.device))[0].memory
+        return load_methods([self.name(memory)], False, torch.device(self.device))[0].memory
 
 
 def _strips(size: int, count: int = 1) -> Episode:
@@ -129,13 +129,13 @@ def _g2o(size: int, setting: Setting) -> Work:
 
 def _yard_exam(size: int, setting: Setting) -> Work:
     walk = worlds.YardWalk(steps_per_lap=48)
-    return lambda: sit(setting.load("map"), YardPaper.fresh(4 * size, walk=walk, split="validation"))
+    return lambda: evaluate(setting.load("map"), YardTask.fresh(4 * size, walk=walk, split="validation"))
 
 
-def _walk_exam(paper: Callable[..., Any], walk: Callable[[int], Episode], size: int, setting: Setting) -> Work:
-    """The paper is set afresh each time, since it keeps what it has worked out."""
+def _walk_exam(task: Callable[..., Any], walk: Callable[[int], Episode], size: int, setting: Setting) -> Work:
+    """The task is set afresh each time, since it keeps what it has worked out."""
     episode = walk(size)
-    return lambda: sit(setting.load("map"), paper(episode), device=setting.device)
+    return lambda: evaluate(setting.load("map"), task(episode), device=setting.device)
 
 
 _SOURCES = {"yard": ("yard", 48), "laser": ("coarse", 48), "rgbd": ("rooms", 16)}
@@ -228,8 +228,8 @@ CALLS: dict[str, Callable[[int, Setting], Work]] = {
     "reader/carmen": partial(_reader, stored_walks.write_carmen, _scans),
     "reader/g2o": _g2o,
     "exam/yard": _yard_exam,
-    "exam/pictures": partial(_walk_exam, PicturePaper, _pictures),
-    "exam/laser": partial(_walk_exam, LaserPaper, _scans),
+    "exam/pictures": partial(_walk_exam, PictureTask, _pictures),
+    "exam/laser": partial(_walk_exam, LaserTask, _scans),
     **{f"step/{config}": partial(_revisit_step, config) for config in _SOURCES},
     "step/gauge": _gauge_step,
 }

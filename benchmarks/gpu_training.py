@@ -23,7 +23,7 @@ import torch
 
 from vin.errors import InputError
 from vin.exams.report import Report, print_table
-from vin.exams.revisit import YardPaper, examine_yard
+from vin.exams.revisit import YardTask, examine_yard
 from vin.memory import Memory
 from vin.training.config import parse_settings
 from vin.training.revisit.data import RevisitData
@@ -138,9 +138,9 @@ def measure(options: argparse.Namespace, overrides: Sequence[str], batch: int) -
 
     sampler = experiment.data.samplers["yard"]
     assert isinstance(sampler, WorldSampler)
-    paper, curve = YardPaper.fresh(options.worlds, walk=sampler.walk, split="validation"), []
+    task, curve = YardTask.fresh(options.worlds, walk=sampler.walk, split="validation"), []
     for seconds, step, memory in experiment.snapshots:
-        curve.append({"seconds": seconds, "step": step, "post_iou": examine_yard(memory, paper).score})
+        curve.append({"seconds": seconds, "step": step, "post_iou": examine_yard(memory, task).score})
         print("{seconds:6.1f} s, step {step:5}: {post_iou:.4f}".format(**curve[-1]), flush=True)
     reached = next((point["seconds"] for point in curve if point["post_iou"] >= GOAL), None)
     return row | {

@@ -21,7 +21,7 @@ from stored_walks import room_walk, write_frame_folder
 from vin.data import Episode, worlds
 from vin.errors import InputError
 from vin.exams.report import print_table
-from vin.exams.revisit.entrants import enrol
+from vin.exams.revisit.methods import load_methods
 from vin.memory import Frames, Memory, MemoryState
 
 PIECE = 64  # frames in a call
@@ -48,7 +48,7 @@ def scans(scale: float, times: int = 1) -> Episode:
 
 
 def memories(names: Sequence[str], meter: Meter) -> Iterator[tuple[str, Memory]]:
-    return ((one.name, one.memory) for one in enrol(names, False, torch.device(meter.device)))
+    return ((one.name, one.memory) for one in load_methods(names, False, torch.device(meter.device)))
 
 
 def feed(

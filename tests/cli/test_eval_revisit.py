@@ -8,7 +8,7 @@ from scipy import stats
 from vin.cli import main
 from vin.data.recordings import episode_arrays, write_episode_file
 from vin.data.worlds import PictureWalk, fresh_rooms
-from vin.exams.revisit.entrants import parse_spec
+from vin.exams.revisit.methods import parse_spec
 from vin.memory.loading import load_memory, save_memory
 
 SMALL = ["--worlds", "3", "--steps_per_lap", "30"]

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
-from vin.exams.revisit import PicturePaper, YardPaper, examine_yard, sit
+from vin.exams.revisit import PictureTask, YardTask, evaluate, examine_yard
 from vin.geometry import PinholeCamera, PoseTW, yaw_pose
 from vin.memory import Frames, load_memory
 from vin.memory.learned.chunk import level
 
 
-def paper(**walk):
-    return YardPaper.fresh(worlds=3, seed=1, walk=YardWalk(**{"steps_per_lap": 96} | walk), split="validation")
+def task(**walk):
+    return YardTask.fresh(worlds=3, seed=1, walk=YardWalk(**{"steps_per_lap": 96} | walk), split="validation")
 
 
 def pose_error(poses, episode):
@@ -21,7 +21,7 @@ def pose_error(poses, episode):
 
 
 def test_the_yard_is_remembered_and_not_guessed():
-    memory, exact = load_memory("learned-yard"), paper()
+    memory, exact = load_memory("learned-yard"), task()
     assert examine_yard(memory, exact).score > 0.98
     assert examine_yard(memory, exact, emptied=True).score < 0.1
     assert examine_yard(type(memory)(**memory.settings), exact).score < 0.1
@@ -29,17 +29,17 @@ def test_the_yard_is_remembered_and_not_guessed():
 
 def test_many_laps_cost_nothing():
     memory, walk = load_memory("learned-yard", trust_poses=True, chunk=12), YardWalk(laps=10, depth_noise=0.01)
-    assert examine_yard(memory, YardPaper.fresh(worlds=3, seed=1, walk=walk, split="validation")).score > 0.98
+    assert examine_yard(memory, YardTask.fresh(worlds=3, seed=1, walk=walk, split="validation")).score > 0.98
 
 
 def test_drift_is_tracked_away():
-    drifting = paper(noise=8)
+    drifting = task(noise=8)
     assert examine_yard(load_memory("learned-yard"), drifting).score > 0.97
     assert examine_yard(load_memory("learned-yard", trust_poses=True), drifting).score < 0.6
 
 
 def test_rays_erase_a_ghost():
-    pushed = paper(scene="push", laps=3, noise=1)
+    pushed = task(scene="push", laps=3, noise=1)
     assert examine_yard(load_memory("learned-yard"), pushed).score > 0.95
     assert examine_yard(load_memory("learned-yard", erase=False), pushed).score < 0.9
 
@@ -110,7 +110,7 @@ def test_poses_that_only_jitter_are_left_as_they_are():
 
 
 def test_the_surface_head_earns_its_place_on_noisy_depth():
-    noisy, memory = paper(depth_noise=0.01, noise=4), load_memory("learned-yard")
+    noisy, memory = task(depth_noise=0.01, noise=4), load_memory("learned-yard")
     with_head = examine_yard(memory, noisy).score
     memory.surface = None
     assert with_head > examine_yard(memory, noisy).score + 0.02
@@ -165,10 +165,10 @@ def test_the_match_head_earns_its_place_among_chairs():
 
 def test_the_retoucher_earns_its_place():
     walk = PictureWalk(frames=90, width=48, height=48, steps_per_lap=70)
-    questions = PicturePaper(fresh_rooms(1, 1, walk, stream="validation"))
+    questions = PictureTask(fresh_rooms(1, 1, walk, stream="validation"))
     memory = load_memory("learned-rgbd", trust_poses=True)
-    with_it, memory.reader.retoucher = sit(memory, questions)[0].scores[0], None
-    assert with_it > sit(memory, questions)[0].scores[0] + 0.2
+    with_it, memory.reader.retoucher = evaluate(memory, questions)[0].scores[0], None
+    assert with_it > evaluate(memory, questions)[0].scores[0] + 0.2
 
 
 @torch.no_grad()
@@ -190,9 +190,9 @@ def test_colour_holds_a_slide_along_a_bare_wall():
 
 def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():
     walk = PictureWalk(frames=90, width=48, height=48, steps_per_lap=70)
-    questions, memory = PicturePaper(fresh_rooms(1, 1, walk, stream="validation")), load_memory("learned-rgbd")
+    questions, memory = PictureTask(fresh_rooms(1, 1, walk, stream="validation")), load_memory("learned-rgbd")
     trained, untrained, mean_colour = (
-        float(sit(one, questions)[0].scores[0])
+        float(evaluate(one, questions)[0].scores[0])
         for one in (memory, type(memory)(**memory.settings), load_memory("none"))
     )
     assert trained > untrained + 0.5

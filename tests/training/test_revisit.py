@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from vin.cli import main
 from vin.data.draws import Draws
 from vin.data.worlds import YardRanges, training_yards
-from vin.exams.revisit.booklets import booklets
+from vin.exams.revisit.batches import world_batches
 from vin.exams.revisit.settings import Settings
 from vin.memory.loading import load_memory
 from vin.training.config import parse_settings
@@ -145,5 +145,5 @@ def test_every_generated_world_trains_and_validates(project, world, source, scor
 def test_the_rivals_in_generated_rooms_are_tuned_as_the_exam_tunes_them():
     source = Worlds(world="rooms", validation={"frames": 40, "width": 8, "height": 8, "steps_per_lap": 20})
     exam = Settings(["map"], world="rooms", worlds=1, frames=40, size=8, steps_per_lap=20, split="validation")
-    [(_, paper)] = booklets(exam, torch.device("cpu"))[0].papers()
-    assert WorldSampler("it", source).paper(0, "cpu").rival_settings("map") == paper.rival_settings("map") != {}
+    [(_, task)] = world_batches(exam, torch.device("cpu"))[0].tasks()
+    assert WorldSampler("it", source).task(0, "cpu").rival_settings("map") == task.rival_settings("map") != {}

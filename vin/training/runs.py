@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from vin.errors import InputError
-from vin.exams.revisit.sitting import examined
+from vin.exams.revisit.evaluation import examined
 from vin.memory.loading import CHECKPOINT_FILE
 from vin.storage import check_output_folder, load_versioned, save_atomically
 from vin.training.config import CONFIG_FILE, RunSettings

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from vin.data.recordings import episode_arrays, open_recording, write_episode_file
 from vin.data.visibility import NEVER, last_seen
 from vin.data.worlds import PictureWalk, fresh_rooms
-from vin.exams.revisit import Faults, LaserPaper, NothingToAsk, PicturePaper, sit
+from vin.exams.revisit import Faults, LaserTask, NothingToAsk, PictureTask, evaluate
 from vin.geometry import PoseTW
 from vin.memory import View, load_memory
 from vin.memory.handwritten import MapMemory
@@ -20,22 +20,22 @@ def rooms():
     return fresh_rooms(2, walk=PictureWalk(frames=60, width=16, height=12, steps_per_lap=30))
 
 
-def examine(paper, name, **settings):
-    return sit(load_memory(name, **paper.rival_settings(name) | settings), paper)[0]
+def examine(task, name, **settings):
+    return evaluate(load_memory(name, **task.rival_settings(name) | settings), task)[0]
 
 
 def test_the_marks_agree_with_a_direct_computation(rooms):
-    paper = PicturePaper(rooms)
+    task = PictureTask(rooms)
     after = torch.arange(7, 54, 4).expand(2, -1)
     seen_at = last_seen(rooms, after, after + 6)
-    assert_close(paper.absence.long(), (after[..., None, None] - seen_at).where(seen_at != NEVER, NEVER))
+    assert_close(task.absence.long(), (after[..., None, None] - seen_at).where(seen_at != NEVER, NEVER))
 
     class Doubtful(MapMemory):
         def answer(self, *question):
             view = super().answer(*question)
             return replace(view, uncertainty=view.depth)
 
-    marks = sit(Doubtful(), paper)[0].marks
+    marks = evaluate(Doubtful(), task)[0].marks
     view = Doubtful()(rooms.frames(), rooms.queries(after, after + 6)).view
     error = (view.appearance - rooms.appearance[:, after[0] + 6]).square().mean(2)
     revisit = (seen_at >= 0) & (seen_at <= after[..., None, None] - 7)
@@ -52,21 +52,21 @@ def test_the_marks_agree_with_a_direct_computation(rooms):
 
 
 def test_a_perfect_answer_has_a_finite_score(rooms):
-    paper = PicturePaper(rooms)
-    tallies = [paper.mark(q, View(paper.truth(q).appearance), paper.truth(q)) for q in range(len(paper.after))]
-    marks = paper.total({name: torch.stack([tally[name] for tally in tallies], 1) for name in tallies[0]})
+    task = PictureTask(rooms)
+    tallies = [task.mark(q, View(task.truth(q).appearance), task.truth(q)) for q in range(len(task.after))]
+    marks = task.total({name: torch.stack([tally[name] for tally in tallies], 1) for name in tallies[0]})
     assert marks["psnr_revisit"].tolist() == [100, 100] and marks["ssim"].tolist() == pytest.approx([1, 1], abs=1e-3)
 
 
 @pytest.mark.parametrize("faults", [Faults(noise=8), Faults(depth_noise=0.1), Faults(monocular=True)])
 def test_faults_reach_the_memory_but_not_the_truth(rooms, faults):
-    paper = PicturePaper(rooms[:1])
-    clean = examine(paper, "map")
-    paper.walks.set_faults(faults)
-    assert examine(paper, "map").marks["depth_error"] > clean.marks["depth_error"]
-    assert_close(paper.truth(0).depth, rooms.depth[:1, paper.target[0], None])
-    paper.walks.set_faults(Faults(noise=0))
-    assert examine(paper, "map").score == clean.score
+    task = PictureTask(rooms[:1])
+    clean = examine(task, "map")
+    task.walks.set_faults(faults)
+    assert examine(task, "map").marks["depth_error"] > clean.marks["depth_error"]
+    assert_close(task.truth(0).depth, rooms.depth[:1, task.target[0], None])
+    task.walks.set_faults(Faults(noise=0))
+    assert examine(task, "map").score == clean.score
 
 
 def test_streaming_and_utm_coordinates_leave_the_score_unchanged(rooms, tmp_path, monkeypatch):
@@ -76,33 +76,33 @@ def test_streaming_and_utm_coordinates_leave_the_score_unchanged(rooms, tmp_path
     far = arrays["world_from_camera"].astype(np.float64)
     far[:, :2, 3] += [500_000, 4_000_000]
     write_episode_file(tmp_path / "far.npz", arrays | {"world_from_camera": far})
-    whole = examine(PicturePaper(open_recording(tmp_path / "near.npz")), "map").score
+    whole = examine(PictureTask(open_recording(tmp_path / "near.npz")), "map").score
     monkeypatch.setattr("vin.exams.revisit.walks._WHOLE_NUMBERS", 0)
-    assert examine(PicturePaper(open_recording(tmp_path / "far.npz")), "map").score == pytest.approx(whole, abs=0.01)
+    assert examine(PictureTask(open_recording(tmp_path / "far.npz")), "map").score == pytest.approx(whole, abs=0.01)
 
 
 def test_walks_that_are_short_or_never_return_say_so(rooms):
     with pytest.raises(NothingToAsk, match="too short"):
-        PicturePaper(rooms[:, :2])
+        PictureTask(rooms[:, :2])
     still = rooms[:, [0] * 20]
     with pytest.raises(NothingToAsk, match="no revisit"):
-        PicturePaper(still).prepare()
+        PictureTask(still).prepare()
     line = PoseTW.level_camera(torch.zeros(1, 60), torch.arange(60.0)[None, :, None] * torch.tensor([1.0, 0]))
     with pytest.raises(NothingToAsk, match="no revisit"):
-        LaserPaper(replace(rooms[:1], world_from_camera=line))
+        LaserTask(replace(rooms[:1], world_from_camera=line))
 
 
 def test_hololens_figures(recording):
-    paper = PicturePaper(open_recording(recording("hololens/walk.npz")))
-    assert examine(paper, "none").score == pytest.approx(11.9, abs=0.06)
-    assert examine(paper, "window", blur=0, blend=0).score == pytest.approx(10.5, abs=0.06)
-    assert examine(paper, "map").score == pytest.approx(15.7, abs=0.06)
+    task = PictureTask(open_recording(recording("hololens/walk.npz")))
+    assert examine(task, "none").score == pytest.approx(11.9, abs=0.06)
+    assert examine(task, "window", blur=0, blend=0).score == pytest.approx(10.5, abs=0.06)
+    assert examine(task, "map").score == pytest.approx(15.7, abs=0.06)
 
 
 def test_intel_figures(recording):
-    paper = LaserPaper(open_recording(recording("carmen_intel")))
-    assert 60 <= len(paper.after) <= 70
-    assert examine(paper, "map").score < 0.1
-    paper.walks.set_faults(Faults(noise=0))
-    assert examine(paper, "map").score == pytest.approx(0.68, abs=0.01)
-    assert examine(paper, "occupancy").score >= 0.8
+    task = LaserTask(open_recording(recording("carmen_intel")))
+    assert 60 <= len(task.after) <= 70
+    assert examine(task, "map").score < 0.1
+    task.walks.set_faults(Faults(noise=0))
+    assert examine(task, "map").score == pytest.approx(0.68, abs=0.01)
+    assert examine(task, "occupancy").score >= 0.8

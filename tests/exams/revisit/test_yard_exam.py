@@ -4,13 +4,13 @@ from torch.testing import assert_close
 
 from vin.data.worlds import PUBLISHED_YARD, YardWalk
 from vin.errors import InputError
-from vin.exams.revisit import YardPaper, examine_yard, sweeps
+from vin.exams.revisit import YardTask, examine_yard, sweeps
 from vin.memory import Memory, View, load_memory
 from vin.memory.handwritten import MapMemory
 
 
 def published(name, settings=None, **walk):
-    return examine_yard(load_memory(name, **settings or {}), YardPaper.from_file(PUBLISHED_YARD, YardWalk(**walk)))
+    return examine_yard(load_memory(name, **settings or {}), YardTask.from_file(PUBLISHED_YARD, YardWalk(**walk)))
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,9 @@ def test_the_map_averages_088_over_the_fresh_yards():
 
 def test_a_world_scores_the_same_in_any_batch_and_validation_worlds_differ():
     walk, memory = YardWalk(steps_per_lap=60, noise=2, depth_noise=0.01), load_memory("window", window=40)
-    three = examine_yard(memory, YardPaper.fresh(3, 7, walk)).scores
-    assert_close(examine_yard(memory, YardPaper.fresh(1, 7, walk, first=2)).scores, three[2:])
-    assert (examine_yard(memory, YardPaper.fresh(3, 7, walk, split="validation")).scores != three).all()
+    three = examine_yard(memory, YardTask.fresh(3, 7, walk)).scores
+    assert_close(examine_yard(memory, YardTask.fresh(1, 7, walk, first=2)).scores, three[2:])
+    assert (examine_yard(memory, YardTask.fresh(3, 7, walk, split="validation")).scores != three).all()
 
 
 class Spy(Memory):
@@ -97,10 +97,10 @@ class Spy(Memory):
 
 
 def test_a_learned_memory_gets_no_future_no_true_pose_and_no_prior():
-    spy, paper = Spy().train(), YardPaper.fresh(8, walk=YardWalk(steps_per_lap=30, noise=5))
-    assert examine_yard(spy, paper).score == 0 < examine_yard(load_memory("none"), paper).score
+    spy, task = Spy().train(), YardTask.fresh(8, walk=YardWalk(steps_per_lap=30, noise=5))
+    assert examine_yard(spy, task).score == 0 < examine_yard(load_memory("none"), task).score
     assert spy.notes == [(after + 1, False, False) for after in range(30, 54, 2)]
-    assert_close(torch.cat(spy.handed, 1), paper.episode.odom_from_camera.t.float())
+    assert_close(torch.cat(spy.handed, 1), task.episode.odom_from_camera.t.float())
     assert spy.training
 
 
@@ -110,8 +110,8 @@ def test_the_pose_error_ignores_the_odometry_frame():
             poses = frames.odom_from_camera
             return contents, poses.from_yaw(poses.t.new_tensor(2.0), poses.t.new_tensor([5, -3])) @ poses
 
-    paper = YardPaper.fresh(2, walk=YardWalk(steps_per_lap=30, noise=5))
-    assert_close(*(examine_yard(memory, paper).marks["pose_error"] for memory in (Elsewhere(), MapMemory())))
+    task = YardTask.fresh(2, walk=YardWalk(steps_per_lap=30, noise=5))
+    assert_close(*(examine_yard(memory, task).marks["pose_error"] for memory in (Elsewhere(), MapMemory())))
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_the_pose_error_ignores_the_odometry_frame():
 )
 def test_walks_without_a_revisit_are_refused(walk, lookahead, message):
     with pytest.raises(InputError, match=message):
-        YardPaper.fresh(1, walk=walk, lookahead=lookahead)
+        YardTask.fresh(1, walk=walk, lookahead=lookahead)

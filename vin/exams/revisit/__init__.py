@@ -1,20 +1,20 @@
 """The look-ahead revisit exam: from the frames so far and a stated motion, predict the view."""
 
-from vin.exams.revisit.laser import LaserPaper
-from vin.exams.revisit.paper import NothingToAsk, Paper, Result
-from vin.exams.revisit.pictures import PicturePaper
-from vin.exams.revisit.sitting import sit
+from vin.exams.revisit.evaluation import evaluate
+from vin.exams.revisit.laser import LaserTask
+from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.task import NothingToAsk, Result, Task
 from vin.exams.revisit.walks import Faults
-from vin.exams.revisit.yard import YardPaper, examine_yard
+from vin.exams.revisit.yard import YardTask, examine_yard
 
 __all__ = [
     "Faults",
-    "LaserPaper",
+    "LaserTask",
     "NothingToAsk",
-    "Paper",
-    "PicturePaper",
+    "PictureTask",
     "Result",
-    "YardPaper",
+    "Task",
+    "YardTask",
+    "evaluate",
     "examine_yard",
-    "sit",
 ]

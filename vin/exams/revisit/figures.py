@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vin.data import Episode
 from vin.exams.report import label
-from vin.exams.revisit.paper import Paper, Result
-from vin.exams.revisit.pictures import PicturePaper
+from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.task import Result, Task
 from vin.memory import View
 
 _LABEL_COLOURS = np.array([(0.8, 0.8, 0.8), *colormaps["tab10"](np.r_[0:7, 8:10])[:, :3]])
@@ -50,13 +50,13 @@ def _draw_view(axes: Axes, view: View, truth: Episode) -> None:
     axes.set_aspect("equal", adjustable="datalim")
 
 
-def views_figure(paper: Paper, results: Mapping[str, Result]) -> Figure:
+def views_figure(task: Task, results: Mapping[str, Result]) -> Figure:
     """The true views of the first world, above each memory's answers to the same questions."""
-    shown = paper.shown
-    truths = [paper.truth(question)[:1].to("cpu") for question in shown]
+    shown = task.shown
+    truths = [task.truth(question)[:1].to("cpu") for question in shown]
     rows = [("true", [View(truth.appearance, truth.depth) for truth in truths])]
     rows += [(name, result.examples) for name, result in results.items()]
-    masks = [paper.absence[0, q].cpu() >= paper.window for q in shown] if isinstance(paper, PicturePaper) else []
+    masks = [task.absence[0, q].cpu() >= task.window for q in shown] if isinstance(task, PictureTask) else []
     height, width = truths[0].appearance.shape[-2:]
     inches = 2 * min(height / width, 2) if height > 1 else 0.4 if truths[0].appearance.shape[2] else 2
     count = len(rows) + bool(masks)
@@ -70,20 +70,20 @@ def views_figure(paper: Paper, results: Mapping[str, Result]) -> Figure:
         axes.imshow(mask.numpy(), cmap="gray", vmin=0, vmax=1)
         grid[-1, 0].set_ylabel("revisit pixels", rotation=0, ha="right", va="center")
     for axes, question in zip(grid[0], shown, strict=True):
-        axes.set_title(f"frame {paper.target[question]} from {paper.after[question]}", fontsize=9)
+        axes.set_title(f"frame {task.target[question]} from {task.after[question]}", fontsize=9)
     for axes in grid.flat:
         axes.set(xticks=[], yticks=[])
     return figure
 
 
-def paths_figure(paper: Paper, results: Mapping[str, Result]) -> Figure:
+def paths_figure(task: Task, results: Mapping[str, Result]) -> Figure:
     """Where each memory believed it was in the first world, over the true path, from above."""
     columns = min(len(results), 4)
     lines = -(-len(results) // columns)
     figure = Figure((3.4 * columns, 3.5 * lines), layout="constrained")
     for place, (name, result) in enumerate(results.items(), 1):
         axes = figure.add_subplot(lines, columns, place)
-        axes.plot(*paper.world_from_camera.t[0, :, :2].cpu().numpy().T, color="0.7", linewidth=2, label="true")
+        axes.plot(*task.world_from_camera.t[0, :, :2].cpu().numpy().T, color="0.7", linewidth=2, label="true")
         axes.plot(*result.poses.t[0, :, :2].numpy().T, linewidth=0.9, label="believed")
         axes.set_title(f"{_short(name)}: {result.marks['pose_error'][0]:.2f} m off", fontsize=10)
         axes.set_aspect("equal", adjustable="datalim")

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from vin.data import Episode
 from vin.data.recordings import Recording
-from vin.exams.revisit.paper import Marks, NothingToAsk, Paper
+from vin.exams.revisit.task import Marks, NothingToAsk, Task
 from vin.exams.revisit.walks import Walks
 from vin.memory import View
 
@@ -30,7 +30,7 @@ def _questions(position: np.ndarray, lookahead: int | None) -> tuple[np.ndarray,
     return after, target[after]
 
 
-class LaserPaper(Paper):
+class LaserTask(Task):
     """Questions 4 m of path ahead, where that lies within 1 m of a pose at least 20 m of path before.
 
     `beams_hit` is the share of the returns under 30 m that are predicted within 10 cm or 2 %.

@@ -14,7 +14,7 @@ from vin.data import Episode
 from vin.data.recordings import Recording
 from vin.data.visibility import NEVER, resample, search_last_seen
 from vin.errors import InputError
-from vin.exams.revisit.paper import EXAMPLES, Marks, NothingToAsk, Paper
+from vin.exams.revisit.task import EXAMPLES, Marks, NothingToAsk, Task
 from vin.exams.revisit.walks import Walks
 from vin.memory import View
 
@@ -55,7 +55,7 @@ def _spearman(first: Tensor, second: Tensor) -> Tensor:
     return (a * b).sum(-1) / (a.norm(dim=-1) * b.norm(dim=-1))
 
 
-class PicturePaper(Paper):
+class PictureTask(Task):
     """A question every fourth frame once the window is full, marked by `psnr_revisit` with a peak of 1.
 
     Args:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vin.exams.report import mean_interval
-from vin.exams.revisit.paper import Marks
 from vin.exams.revisit.pictures import against_absence
+from vin.exams.revisit.task import Marks
 
 COLUMNS = (
     *("memory", "noise", "post_iou", "psnr_revisit", "beams_hit", "interval", "lead", "lead_interval"),

@@ -13,14 +13,14 @@ from rich.progress import Progress
 
 from vin.errors import InputError
 from vin.exams.report import Report
-from vin.exams.revisit.booklets import Booklet, booklets
-from vin.exams.revisit.entrants import Entrant, enrol
+from vin.exams.revisit.batches import WorldBatch, world_batches
+from vin.exams.revisit.evaluation import check_fit, evaluate
 from vin.exams.revisit.figures import curves_figure, paths_figure, views_figure
-from vin.exams.revisit.paper import NothingToAsk, Paper, Result
-from vin.exams.revisit.pictures import PicturePaper
+from vin.exams.revisit.methods import Method, load_methods
+from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.rows import COLUMNS, Record, make_rows
 from vin.exams.revisit.settings import Settings
-from vin.exams.revisit.sitting import check_fit, sit
+from vin.exams.revisit.task import NothingToAsk, Result, Task
 
 _log = logging.getLogger(__name__)
 
@@ -45,66 +45,66 @@ def progress_bar(description: str, total: float) -> Iterator[Callable[[float], N
 
 
 @contextmanager
-def _blaming(entrant: Entrant) -> Iterator[None]:
+def _blaming(method: Method) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        which = f" ({entrant.control}; --no_controls leaves it out)" if entrant.control else ""
-        raise InputError(f"{entrant.name}{which}: {error}") from error
+        which = f" ({method.control}; --no_controls leaves it out)" if method.control else ""
+        raise InputError(f"{method.name}{which}: {error}") from error
 
 
-def _sit_all(
-    entrants: Sequence[Entrant], paper: Paper, device: torch.device, advance: Callable[[float], None]
-) -> dict[tuple[Entrant, str | None], Result]:
-    """Each entrant's results, by control. A memory that does not fit the data is refused before any slow work."""
-    memories, first = [entrant.ready_for(paper) for entrant in entrants], paper.clip(0, 1)[:1]
+def _evaluate_all(
+    methods: Sequence[Method], task: Task, device: torch.device, advance: Callable[[float], None]
+) -> dict[tuple[Method, str | None], Result]:
+    """Each method's results, by control. A memory that does not fit the data is refused before any slow work."""
+    memories, first = [method.ready_for(task) for method in methods], task.clip(0, 1)[:1]
     # Strips and scans are too small to gain from a GPU, where no weights ask for one.
-    device = device if isinstance(paper, PicturePaper) else torch.device("cpu")
-    for entrant, memory in zip(entrants, memories, strict=True):
-        with _blaming(entrant):
+    device = device if isinstance(task, PictureTask) else torch.device("cpu")
+    for method, memory in zip(methods, memories, strict=True):
+        with _blaming(method):
             check_fit(memory, first, device)
-    paper.prepare()
-    results: dict[tuple[Entrant, str | None], Result] = {}
-    for entrant, memory in zip(entrants, memories, strict=True):
-        emptied = (False, True) if entrant.with_emptied else (False,)
-        with _blaming(entrant):
-            own = sit(memory, paper, emptied, device, lambda frames: advance(frames * paper.worlds / paper.length))
-        results |= {(entrant, control): x for control, x in zip((entrant.control, "emptied"), own, strict=False)}
+    task.prepare()
+    results: dict[tuple[Method, str | None], Result] = {}
+    for method, memory in zip(methods, memories, strict=True):
+        emptied = (False, True) if method.with_emptied else (False,)
+        with _blaming(method):
+            own = evaluate(memory, task, emptied, device, lambda frames: advance(frames * task.worlds / task.length))
+        results |= {(method, control): x for control, x in zip((method.control, "emptied"), own, strict=False)}
     return results
 
 
-def run(settings: Settings, report: Report, parts: Sequence[Booklet] | None = None) -> list[dict[str, Any]]:
+def run(settings: Settings, report: Report, parts: Sequence[WorldBatch] | None = None) -> list[dict[str, Any]]:
     """Examine the memories, print the table and finish ``report``. Returns the rows of ``results.json``.
 
     ``parts`` take the place of the worlds that the settings name.
     """
     device = choose_device(settings.device)
-    entrants = enrol(settings.memory, not settings.no_controls, device)
-    parts = booklets(settings, device) if parts is None else parts
+    methods = load_methods(settings.memory, not settings.no_controls, device)
+    parts = world_batches(settings, device) if parts is None else parts
     records: dict[tuple[float | None, str, str | None], Record] = {}
     worlds: list[dict[str, Any]] = []
     skipped: list[NothingToAsk] = []
-    total = sum(len(part.worlds) for part in parts) * len(set(settings.noise or [0])) * len(entrants)
+    total = sum(len(part.worlds) for part in parts) * len(set(settings.noise or [0])) * len(methods)
     with progress_bar("Examining", total) as advance:
         for part in parts:
             try:
-                for noise, paper in part.papers():
+                for noise, task in part.tasks():
                     results = {}
-                    for (entrant, control), result in _sit_all(entrants, paper, device, advance).items():
-                        new = Record(entrant.name, control, noise, entrant.parameters)
-                        record = records.setdefault((noise, entrant.name, control), new)
+                    for (method, control), result in _evaluate_all(methods, task, device, advance).items():
+                        new = Record(method.name, control, noise, method.parameters)
+                        record = records.setdefault((noise, method.name, control), new)
                         record.batches.append(result.marks)
                         results[record.name] = result
             except NothingToAsk as error:
                 skipped.append(error)
                 continue
             if not worlds:
-                report.add_figure("views", views_figure(paper, results))
+                report.add_figure("views", views_figure(task, results))
                 located = {name: result for name, result in results.items() if "pose_error" in result.marks}
-                report.add_figure("paths", paths_figure(paper, located))
-            measure, facts = paper.measure, paper.facts()
+                report.add_figure("paths", paths_figure(task, located))
+            measure, facts = task.measure, task.facts()
             worlds += [{"name": name, **facts} for name in part.worlds]
-            del paper
+            del task
     if not worlds:
         raise skipped[0]
     for reason in skipped:
@@ -121,7 +121,7 @@ def _add_curves(report: Report, rows: list[dict[str, Any]], measure: str) -> Non
     last = [row for row in rows if row["noise"] == rows[-1]["noise"]]
     if len(last) < len(rows):
         report.add_figure("noise", curves_figure(rows, "noise", measure, "odometry noise", measure))
-    if measure == PicturePaper.measure:
+    if measure == PictureTask.measure:
         figure = curves_figure(last, "absence", "psnr_by_absence", "frames since the surface was last seen", "PSNR, dB")
         report.add_figure("absence", figure)
     # Settings of one memory, such as map:cell_size=0.04, share a line.

@@ -18,8 +18,8 @@ from vin.data.worlds.walks import dead_reckon
 from vin.data.worlds.yard import PATH_RADIUS, noisy_steps
 from vin.exams.report import Report, print_table
 from vin.exams.revisit.figures import draw_curves
-from vin.exams.revisit.paper import Result
-from vin.exams.revisit.yard import YardPaper, examine_yard
+from vin.exams.revisit.task import Result
+from vin.exams.revisit.yard import YardTask, examine_yard
 from vin.memory.loading import load_memory
 
 Row: TypeAlias = dict[str, Any]
@@ -29,44 +29,44 @@ _LAPS = (60, 120, 240, 480, 960)
 _WALKS = 3000
 
 
-def _examine(name: str, paper: YardPaper, **settings: Any) -> Result:
-    return examine_yard(load_memory(name, **paper.rival_settings(name) | settings), paper)
+def _examine(name: str, task: YardTask, **settings: Any) -> Result:
+    return examine_yard(load_memory(name, **task.rival_settings(name) | settings), task)
 
 
 def against_lookahead(yard: str | Path) -> Iterator[Row]:
     """A window forgets as the question looks further ahead; a map does not."""
     for lookahead in (1, 8, 24, 48):
-        paper = YardPaper.from_file(yard, lookahead=lookahead)
+        task = YardTask.from_file(yard, lookahead=lookahead)
         for name in ("none", "window", "keyframes", "map"):
             yield {
                 "sweep": "lookahead",
                 "memory": name,
                 "lookahead": lookahead,
-                "post_iou": _examine(name, paper).score,
+                "post_iou": _examine(name, task).score,
             }
 
 
 def against_noise(yard: str | Path) -> Iterator[Row]:
     for noise in (0, 1, 2, 4, 8):
-        paper = YardPaper.from_file(yard, YardWalk(noise=noise))
+        task = YardTask.from_file(yard, YardWalk(noise=noise))
         for name in ("map", "map-closure"):
-            result = _examine(name, paper)
+            result = _examine(name, task)
             measured = {"post_iou": result.score, "pose_error": float(result.marks["pose_error"])}
             yield {"sweep": "noise", "memory": name, "noise": noise, **measured}
 
 
 def window_needed(yard: str | Path, lap: int) -> Row:
     """The shortest window, a multiple of 8, that reaches 80 % of the map's score, and the size of each."""
-    paper = YardPaper.from_file(yard, YardWalk(steps_per_lap=lap))
-    of_map, windows = _examine("map", paper), range(8, 2 * lap + 1, 8)
-    place = bisect_left(windows, 0.8 * of_map.score, key=lambda size: _examine("window", paper, window=size).score)
+    task = YardTask.from_file(yard, YardWalk(steps_per_lap=lap))
+    of_map, windows = _examine("map", task), range(8, 2 * lap + 1, 8)
+    place = bisect_left(windows, 0.8 * of_map.score, key=lambda size: _examine("window", task, window=size).score)
     window = windows[min(place, len(windows) - 1)]
     return {
         "sweep": "window",
         "steps_per_lap": lap,
         "window": window,
         "share_of_lap": window / lap,
-        "window_numbers": int(_examine("window", paper, window=window).marks["numbers"]),
+        "window_numbers": int(_examine("window", task, window=window).marks["numbers"]),
         "map_numbers": int(of_map.marks["numbers"]),
     }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vin.data import Episode
 from vin.data.worlds.yard import POST_RADIUS
-from vin.exams.revisit.paper import Marks
+from vin.exams.revisit.task import Marks
 from vin.geometry import PoseTW
 from vin.memory import Memory
 from vin.memory.handwritten import ClosureMemory

@@ -23,8 +23,8 @@ from vin.data.worlds import (
     yard_from_file,
 )
 from vin.errors import InputError
-from vin.exams.revisit.paper import Marks, Paper, Result
-from vin.exams.revisit.sitting import sit
+from vin.exams.revisit.evaluation import evaluate
+from vin.exams.revisit.task import Marks, Result, Task
 from vin.exams.revisit.twins import right_pairings
 from vin.geometry import PoseTW
 from vin.memory import Memory, View
@@ -38,7 +38,7 @@ def yard_path(name: str) -> str | Path:
     return PUBLISHED_YARD if name == "published" else name
 
 
-class YardPaper(Paper):
+class YardTask(Task):
     """Questions in the last lap, ``lookahead`` steps ahead (by default a fifth of a lap), marked by `post_iou`.
 
     Make one with `fresh` or `from_file`, and keep it to examine several memories on the same walks.
@@ -72,7 +72,7 @@ class YardPaper(Paper):
         lookahead: int | None = None,
         split: Stream = "exam",
         first: int = 0,
-    ) -> YardPaper:
+    ) -> YardTask:
         """Fresh yards. Tune on the ``validation`` split, which shares no world with the exam's or training's."""
         walk = walk or YardWalk()
         episode = fresh_yards(worlds, seed, walk, stream=split, first=first, dtype=torch.float64)
@@ -81,7 +81,7 @@ class YardPaper(Paper):
     @classmethod
     def from_file(
         cls, path: str | Path, walk: YardWalk | None = None, lookahead: int | None = None, seed: int = 0
-    ) -> YardPaper:
+    ) -> YardTask:
         walk = walk or YardWalk()
         return cls(yard_from_file(path, walk, seed, dtype=torch.float64), walk, read_yard(path).layout, lookahead, seed)
 
@@ -121,12 +121,12 @@ class YardPaper(Paper):
         return marks
 
 
-def examine_yard(memory: Memory, paper: YardPaper | None = None, emptied: bool = False) -> Result:
+def examine_yard(memory: Memory, task: YardTask | None = None, emptied: bool = False) -> Result:
     """Examine ``memory`` where its weights are, by default on the exam's 40 fresh yards at exact poses.
 
     >>> from vin.memory import load_memory
-    >>> result = examine_yard(load_memory("map"), YardPaper.fresh(4, walk=YardWalk(noise=1), split="validation"))
+    >>> result = examine_yard(load_memory("map"), YardTask.fresh(4, walk=YardWalk(noise=1), split="validation"))
     >>> result.scores.shape
     torch.Size([4])
     """
-    return sit(memory, paper or YardPaper.fresh(), (emptied,))[0]
+    return evaluate(memory, task or YardTask.fresh(), (emptied,))[0]

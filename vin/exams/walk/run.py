@@ -13,9 +13,9 @@ from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, add_depth_noise, check_ra
 from vin.data.worlds.yard import Scene
 from vin.errors import InputError
 from vin.exams.report import Report
-from vin.exams.revisit.entrants import enrol
+from vin.exams.revisit.evaluation import check_fit
+from vin.exams.revisit.methods import load_methods
 from vin.exams.revisit.run import progress_bar
-from vin.exams.revisit.sitting import check_fit
 from vin.exams.revisit.walks import Faults, Walks
 from vin.exams.walk.animation import walk_gif
 from vin.exams.walk.figures import closure_figure, paths_figure
@@ -95,8 +95,8 @@ def run(settings: WalkSettings, report: Report) -> None:
     check_range("--steps_per_lap", settings.steps_per_lap, 20, 10_000)
     check_range("--noise", settings.noise or 0, 0, MAX_NOISE)
     check_range("--depth_noise", settings.depth_noise, 0, MAX_DEPTH_NOISE)
-    (entrant,) = enrol([settings.memory], controls=False, device=torch.device("cpu"))
-    memory, walks = entrant.memory.float(), _open(settings)
+    (method,) = load_methods([settings.memory], controls=False, device=torch.device("cpu"))
+    memory, walks = method.memory.float(), _open(settings)
     ahead = _usual_lookahead(settings, walks) if settings.lookahead is None else settings.lookahead
     check_range("--lookahead", ahead, 0, walks.length - 1)
     try:

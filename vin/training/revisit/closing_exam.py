@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from vin.exams.report import Report
-from vin.exams.revisit.booklets import Booklet
-from vin.exams.revisit.paper import NothingToAsk, Paper
+from vin.exams.revisit.batches import WorldBatch
 from vin.exams.revisit.run import run
 from vin.exams.revisit.settings import Settings
+from vin.exams.revisit.task import NothingToAsk, Task
 from vin.training.revisit.recordings import ClipSampler
 from vin.training.revisit.worlds import WorldSampler
 
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def closing_exam(sampler: WorldSampler | ClipSampler, memories: Sequence[str], out: Path, device: str) -> None:
-    """Yards are examined as ``vin eval revisit`` does it, on the validation walk; all else on the validation papers."""
+    """Yards are examined as ``vin eval revisit`` does it, on the validation walk; all else on the validation tasks."""
     settings = Settings(memories, device=device)
     if isinstance(sampler, ClipSampler):
         names = [str(recording.path) + " (trained on)" * (not sampler.validation) for recording in sampler.examined]
@@ -38,10 +38,10 @@ def closing_exam(sampler: WorldSampler | ClipSampler, memories: Sequence[str], o
         noise = None if world == "floor-plan" else sampler.walk.noise
         settings = replace(settings, world=world, worlds=count, split="validation")
 
-    def papers(number: int) -> Iterator[tuple[float | None, Paper]]:
-        yield noise, sampler.paper(number, device)
+    def tasks(number: int) -> Iterator[tuple[float | None, Task]]:
+        yield noise, sampler.task(number, device)
 
     try:
-        run(settings, Report(out, settings), [Booklet([name], partial(papers, i)) for i, name in enumerate(names)])
+        run(settings, Report(out, settings), [WorldBatch([name], partial(tasks, i)) for i, name in enumerate(names)])
     except NothingToAsk as error:  # the training itself succeeded
         _log.warning("No exam: %s", error)

@@ -15,7 +15,7 @@ from torch import Tensor
 from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
-from vin.exams.revisit.sitting import check_fit
+from vin.exams.revisit.evaluation import check_fit
 from vin.memory import LearnedMemory, Memory, Step
 from vin.memory.loading import CHECKPOINT_FILE, FORMAT, VERSION, describe, load_memory, memory_class
 from vin.memory.loss import RevisitLoss, pose_loss

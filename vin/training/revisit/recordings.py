@@ -15,9 +15,9 @@ from torch import Tensor
 from vin.data.episode import Episode
 from vin.data.recordings import ReadOptions, Recording, open_recordings
 from vin.errors import InputError
-from vin.exams.revisit.laser import LaserPaper
-from vin.exams.revisit.paper import Paper
-from vin.exams.revisit.pictures import PicturePaper
+from vin.exams.revisit.laser import LaserTask
+from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.task import Task
 from vin.geometry import PinholeCamera, PoseTW
 from vin.training.config import build
 from vin.training.revisit.augment import reshape_clip, resized
@@ -78,16 +78,16 @@ class ClipSampler:
     def examined(self) -> list[Recording]:
         return self.validation or self.training
 
-    def paper(self, number: int, device: torch.device | str) -> Paper:
+    def task(self, number: int, device: torch.device | str) -> Task:
         """The exam on one of the `examined` recordings, at the size of a clip and with the odometry as recorded."""
         recording = self.examined[number]
         if recording.kind == "none":
-            return LaserPaper(recording)
+            return LaserTask(recording)
         every = math.ceil(len(recording) / self.source.validation_frames)
-        paper = PicturePaper(resized(recording.read(slice(None, None, every)), *self.source.size), device=device)
-        paper.walks.name = str(recording.path)
-        paper.prepare()
-        return paper
+        task = PictureTask(resized(recording.read(slice(None, None, every)), *self.source.size), device=device)
+        task.walks.name = str(recording.path)
+        task.prepare()
+        return task
 
     def _open(self, paths: str | list[str] | None) -> list[Recording]:
         listed = [paths] if isinstance(paths, str) else paths or []

@@ -8,9 +8,9 @@ from statistics import fmean
 import torch
 from torch import distributed
 
-from vin.exams.revisit import Paper, sit
-from vin.exams.revisit.paper import NothingToAsk
-from vin.exams.revisit.pictures import PicturePaper
+from vin.exams.revisit import Task, evaluate
+from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.task import NothingToAsk
 from vin.memory import Memory
 from vin.memory.loading import load_memory
 from vin.training.experiment import gather
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Validation:
-    """Each walk is a paper of its own and goes to one rank, so the scores do not depend on the number of ranks."""
+    """Each walk is a task of its own and goes to one rank, so the scores do not depend on the number of ranks."""
 
     def __init__(self, data: RevisitData, kind: str) -> None:
         self.samplers = data.samplers
@@ -43,31 +43,31 @@ class Validation:
                 label = name if sampler.validation else f"{name}.trained_on"
                 count = min(len(sampler.examined), sampler.source.validation_recordings)
             self._walks += [(label, name, number) for number in range(count)]
-        self._papers: dict[tuple[str, int], tuple[Paper, dict[str, float]] | None] = {}
+        self._tasks: dict[tuple[str, int], tuple[Task, dict[str, float]] | None] = {}
 
     def scores(self, memory: Memory, device: torch.device) -> dict[str, float]:
         """The mean over the walks, named ``SOURCE.MEASURE/MEMORY``. Every rank must call it, and gets the same."""
         rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
         ours = []
         for label, source, number in self._walks[rank::ranks]:
-            if (source, number) not in self._papers:
-                self._papers[source, number] = self._set_paper(source, number, device)
-            if (found := self._papers[source, number]) is not None:
-                paper, of_rivals = found
-                scores = {"learned": sit(memory, paper, device=device)[0].score} | of_rivals
-                ours += [(f"{label}.{paper.measure}/{name}", score) for name, score in scores.items()]
+            if (source, number) not in self._tasks:
+                self._tasks[source, number] = self._set_task(source, number, device)
+            if (found := self._tasks[source, number]) is not None:
+                task, of_rivals = found
+                scores = {"learned": evaluate(memory, task, device=device)[0].score} | of_rivals
+                ours += [(f"{label}.{task.measure}/{name}", score) for name, score in scores.items()]
         pooled: dict[str, list[float]] = {}
         for name, score in gather(ours):
             pooled.setdefault(name, []).append(score)
         return {name: fmean(scores) for name, scores in pooled.items()}
 
-    def _set_paper(self, source: str, number: int, device: torch.device) -> tuple[Paper, dict[str, float]] | None:
-        """A paper and the rivals' scores on it, which never change."""
+    def _set_task(self, source: str, number: int, device: torch.device) -> tuple[Task, dict[str, float]] | None:
+        """A task and the rivals' scores on it, which never change."""
         try:
-            paper = self.samplers[source].paper(number, device)
+            task = self.samplers[source].task(number, device)
         except NothingToAsk as error:
             _log.warning("Left out of validation: %s", error)
             return None
-        device = device if isinstance(paper, PicturePaper) else torch.device("cpu")  # single rows gain nothing on a GPU
-        rivals = {name: load_memory(name, **paper.rival_settings(name)).to(device) for name in self.rivals}
-        return paper, {name: sit(rival, paper, device=device)[0].score for name, rival in rivals.items()}
+        device = device if isinstance(task, PictureTask) else torch.device("cpu")  # single rows gain nothing on a GPU
+        rivals = {name: load_memory(name, **task.rival_settings(name)).to(device) for name in self.rivals}
+        return task, {name: evaluate(rival, task, device=device)[0].score for name, rival in rivals.items()}

@@ -11,8 +11,8 @@ import torch
 from vin.data import worlds
 from vin.data.episode import Episode
 from vin.errors import InputError
-from vin.exams.revisit import LaserPaper, Paper, PicturePaper, YardPaper
-from vin.exams.revisit.booklets import GENERATED_TUNING
+from vin.exams.revisit import LaserTask, PictureTask, Task, YardTask
+from vin.exams.revisit.batches import GENERATED_TUNING
 from vin.training.config import build
 from vin.training.revisit.settings import Worlds
 
@@ -21,32 +21,32 @@ class _World(NamedTuple):
     ranges: type
     cast: Callable[..., Episode]  # (count, seed, ranges, stream=, device=)
     walk: type
-    paper: Callable[..., Paper]  # (walk, the number of the validation world, a device for pictures)
+    task: Callable[..., Task]  # (walk, the number of the validation world, a device for pictures)
 
 
-def _yard_paper(walk: worlds.YardWalk, number: int, _: object) -> Paper:
-    return YardPaper.fresh(1, walk=walk, split="validation", first=number)
+def _yard_task(walk: worlds.YardWalk, number: int, _: object) -> Task:
+    return YardTask.fresh(1, walk=walk, split="validation", first=number)
 
 
-def _picture_paper(cast: Callable[..., Episode], walk: worlds.PictureWalk, number: int, device: object) -> Paper:
-    paper = PicturePaper(cast(1, 0, walk, stream="validation", first=number, device=device))
-    paper.tuning = GENERATED_TUNING
-    paper.prepare()
-    return paper
+def _picture_task(cast: Callable[..., Episode], walk: worlds.PictureWalk, number: int, device: object) -> Task:
+    task = PictureTask(cast(1, 0, walk, stream="validation", first=number, device=device))
+    task.tuning = GENERATED_TUNING
+    task.prepare()
+    return task
 
 
-def _laser_paper(ranges: worlds.LaserRanges, number: int, _: object) -> Paper:
-    return LaserPaper(worlds.floor_plans(1, 0, ranges, stream="validation", first=number))
+def _laser_task(ranges: worlds.LaserRanges, number: int, _: object) -> Task:
+    return LaserTask(worlds.floor_plans(1, 0, ranges, stream="validation", first=number))
 
 
 _ROOMS = _World(
-    worlds.RoomRanges, worlds.training_rooms, worlds.PictureWalk, partial(_picture_paper, worlds.fresh_rooms)
+    worlds.RoomRanges, worlds.training_rooms, worlds.PictureWalk, partial(_picture_task, worlds.fresh_rooms)
 )
 _WORLDS = {
-    "yard": _World(worlds.YardRanges, worlds.training_yards, worlds.YardWalk, _yard_paper),
+    "yard": _World(worlds.YardRanges, worlds.training_yards, worlds.YardWalk, _yard_task),
     "rooms": _ROOMS,
-    "maze": _ROOMS._replace(paper=partial(_picture_paper, worlds.fresh_mazes)),
-    "floor-plan": _World(worlds.LaserRanges, worlds.floor_plans, worlds.LaserRanges, _laser_paper),
+    "maze": _ROOMS._replace(task=partial(_picture_task, worlds.fresh_mazes)),
+    "floor-plan": _World(worlds.LaserRanges, worlds.floor_plans, worlds.LaserRanges, _laser_task),
 }
 _SENSOR = ("width", "height", "beams")  # validation keeps these from the training ranges, unless it sets them
 
@@ -62,12 +62,12 @@ class WorldSampler:
         self.walk: Any = build(self._world.walk, sensor | source.validation, f"data.{name}.validation")
         if source.world == "yard":
             try:
-                self.paper(0, "cpu")  # a walk with too few laps is refused before the run starts
+                self.task(0, "cpu")  # a walk with too few laps is refused before the run starts
             except InputError as error:
                 raise InputError(f"data.{name}.validation: {str(error).removeprefix('--')}") from error
 
     def cast(self, count: int, seed: int, device: torch.device) -> Episode:
         return self._world.cast(count, seed, self.ranges, stream="training", device=device)
 
-    def paper(self, number: int, device: torch.device | str) -> Paper:
-        return self._world.paper(self.walk, number, device)
+    def task(self, number: int, device: torch.device | str) -> Task:
+        return self._world.task(self.walk, number, device)

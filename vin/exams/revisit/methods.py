@@ -1,4 +1,4 @@
-"""The memories that sit an exam, as the command line names them, with the controls of the learned ones."""
+"""The memories under examination, as the command line names them, with the controls of the learned ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
-from vin.exams.revisit.paper import Paper
+from vin.exams.revisit.task import Task
 from vin.memory import Memory
 from vin.memory.handwritten import HANDWRITTEN
 from vin.memory.loading import load_memory
@@ -48,7 +48,7 @@ def parse_spec(spec: str) -> Spec:
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class Method:
     """One memory. It gives a row, and a second with its state emptied if ``with_emptied``."""
 
     name: str
@@ -61,23 +61,23 @@ class Entrant:
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.memory.parameters())
 
-    def ready_for(self, paper: Paper) -> Memory:
-        """A hand-written memory takes the paper's window and tuning, where the user has not set them."""
+    def ready_for(self, task: Task) -> Memory:
+        """A hand-written memory takes the task's window and tuning, where the user has not set them."""
         if self.spec.source not in HANDWRITTEN:
             return self.memory
-        return load_memory(self.spec.source, **paper.rival_settings(self.spec.source) | self.spec.overrides)
+        return load_memory(self.spec.source, **task.rival_settings(self.spec.source) | self.spec.overrides)
 
 
-def enrol(specs: Sequence[str], controls: bool, device: torch.device, seed: int = 0) -> list[Entrant]:
+def load_methods(specs: Sequence[str], controls: bool, device: torch.device, seed: int = 0) -> list[Method]:
     """Load the memories. Each one that has weights is followed by its controls, if ``controls``."""
-    entrants = []
+    methods = []
     for name in dict.fromkeys(specs):
         spec = parse_spec(name)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             memory = load_memory(spec.source, **spec.overrides).to(device)
             has_controls = controls and next(memory.parameters(), None) is not None
-            entrants.append(Entrant(name, spec, memory, with_emptied=has_controls))
+            methods.append(Method(name, spec, memory, with_emptied=has_controls))
             if has_controls:
-                entrants.append(Entrant(name, spec, type(memory)(**memory.settings).to(device), "untrained"))
-    return entrants
+                methods.append(Method(name, spec, type(memory)(**memory.settings).to(device), "untrained"))
+    return methods

@@ -1,4 +1,4 @@
-"""An exam paper: a batch of walks, the questions about them, and how answers are marked."""
+"""A task: a batch of walks, the questions about them, and how answers are marked."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class NothingToAsk(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """What one memory made of one paper."""
+    """What one memory made of one task."""
 
-    scores: Tensor  # [B], in the paper's own measure
-    marks: Marks  # the scores by name, with numbers, pose_error, write_ms, read_ms and the paper's other measures
+    scores: Tensor  # [B], in the task's own measure
+    marks: Marks  # the scores by name, with numbers, pose_error, write_ms, read_ms and the task's other measures
     poses: PoseTW  # [B, T], believed on arrival, moved so that the first is the true one
-    examples: list[View] = field(repr=False)  # the first world's answers to the paper's `shown` questions
+    examples: list[View] = field(repr=False)  # the first world's answers to the task's `shown` questions
 
     @property
     def score(self) -> float:
@@ -38,7 +38,7 @@ class Result:
         return float(self.scores.mean())
 
 
-class Paper(ABC):
+class Task(ABC):
     """After frame ``after[i]``, every world of the batch is asked for the view of frame ``target[i]``."""
 
     measure: ClassVar[str]  # the name of the score
@@ -56,7 +56,7 @@ class Paper(ABC):
         return places.round().long().tolist()
 
     def rival_settings(self, name: str) -> dict[str, Any]:
-        """The settings with which the hand-written memory ``name`` sits this paper."""
+        """The settings with which the hand-written memory ``name`` takes this task."""
         return {"window": self.window} if name == "window" else {}
 
     def facts(self) -> dict[str, Any]:

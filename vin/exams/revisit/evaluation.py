@@ -1,4 +1,4 @@
-"""One memory sits one paper. It is handed frames only up to each question, so it cannot look ahead."""
+"""One memory on one task. It is handed frames only up to each question, so it cannot look ahead."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 from vin.data import Episode
 from vin.errors import InputError
-from vin.exams.revisit.paper import Marks, Paper, Result
+from vin.exams.revisit.task import Marks, Result, Task
 from vin.geometry import AngularCamera, PoseTW
 from vin.memory import Memory, MemoryState, View
 from vin.memory.handwritten import HandWrittenMemory
@@ -101,36 +101,36 @@ def check_fit(memory: Memory, clip: Episode, device: torch.device | str | None =
         raise InputError(f"it cannot take this data, which has {data}: {error}") from error
 
 
-def sit(
+def evaluate(
     memory: Memory,
-    paper: Paper,
+    task: Task,
     emptied: tuple[bool, ...] = (False,),
     device: torch.device | str | None = None,
     advance: Callable[[int], None] | None = None,
 ) -> list[Result]:
-    """Walk ``memory`` through ``paper``, and mark its answers.
+    """Walk ``memory`` through ``task``, and mark its answers.
 
     Args:
         emptied: One result is given for each entry; where it is true, the state is emptied for each question.
         device: For a memory without weights; any other runs where its weights are.
         advance: Is told how many more frames have been taken in.
     """
-    first = paper.clip(0, 1)
+    first = task.clip(0, 1)
     candidate = _Candidate(memory, first, device)
     span = max(_PIXELS_AT_ONCE // first.depth[0].numel(), 1)
-    questions = {after + 1: question for question, after in enumerate(paper.after)}
+    questions = {after + 1: question for question, after in enumerate(task.after)}
     tallies: list[list[Marks]] = [[] for _ in emptied]
     examples: list[list[View]] = [[] for _ in emptied]
-    believed, start, truths, pictured = [], 0, paper.world_from_camera, paper.shown
+    believed, start, truths, pictured = [], 0, task.world_from_camera, task.shown
     with examined(memory):
-        for stop in sorted({*questions, *range(span, paper.length, span), paper.length}):
-            believed.append(candidate.observe(paper.clip(start, stop)).to(truths.t))
+        for stop in sorted({*questions, *range(span, task.length, span), task.length}):
+            believed.append(candidate.observe(task.clip(start, stop)).to(truths.t))
             if (question := questions.get(stop)) is not None:
-                truth = paper.truth(question)
-                motion = truths[:, stop - 1, None].inverse() @ truths[:, paper.target[question], None]
+                truth = task.truth(question)
+                motion = truths[:, stop - 1, None].inverse() @ truths[:, task.target[question], None]
                 for is_emptied, tally, shown in zip(emptied, tallies, examples, strict=True):
-                    view = paper.complete(question, candidate.predict(motion, truth, is_emptied), memory)
-                    tally.append(paper.mark(question, view, truth))
+                    view = task.complete(question, candidate.predict(motion, truth, is_emptied), memory)
+                    tally.append(task.mark(question, view, truth))
                     if question in pictured:
                         shown.append(view.map(lambda image: image[:1].to("cpu", copy=True)))
             if advance:
@@ -138,16 +138,16 @@ def sit(
             start = stop
     assert candidate.state is not None
     poses = _anchored(PoseTW.cat(believed, 1), truths)
-    of_poses, results = paper.mark_poses(poses, memory), []
+    of_poses, results = task.mark_poses(poses, memory), []
     for is_emptied, tally, shown in zip(emptied, tallies, examples, strict=True):
-        marks = paper.total({name: torch.stack([one[name] for one in tally], 1) for name in tally[0]})
+        marks = task.total({name: torch.stack([one[name] for one in tally], 1) for name in tally[0]})
         marks["numbers"] = (candidate.state.reset() if is_emptied else candidate.state).numbers()
         if not is_emptied:
             marks |= of_poses
-            for name, count in (("write", paper.length), ("read", len(paper.after))):
-                marks[f"{name}_ms"] = torch.full((paper.worlds,), 1e3 * candidate.seconds[name] / count / paper.worlds)
+            for name, count in (("write", task.length), ("read", len(task.after))):
+                marks[f"{name}_ms"] = torch.full((task.worlds,), 1e3 * candidate.seconds[name] / count / task.worlds)
         marks = {name: values.to("cpu", torch.float64) for name, values in marks.items()}
-        results.append(Result(marks[paper.measure], marks, poses.to("cpu"), shown))
+        results.append(Result(marks[task.measure], marks, poses.to("cpu"), shown))
     return results
 
 

@@ -1,4 +1,4 @@
-"""The papers that a run's settings ask for, made one batch of worlds at a time."""
+"""The tasks that a run's settings ask for, made one batch of worlds at a time."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, check_range
 from vin.data.recordings import ReadOptions, Recording, open_recordings
 from vin.data.worlds import PictureWalk, YardWalk, fresh_mazes, fresh_rooms
 from vin.errors import InputError
-from vin.exams.revisit.laser import LaserPaper
-from vin.exams.revisit.paper import Paper
-from vin.exams.revisit.pictures import PicturePaper
+from vin.exams.revisit.laser import LaserTask
+from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.settings import Settings
+from vin.exams.revisit.task import Task
 from vin.exams.revisit.walks import Faults
-from vin.exams.revisit.yard import YardPaper, yard_path
+from vin.exams.revisit.yard import YardTask, yard_path
 
 MAX_WORLDS = 10_000
 _YARD_FRAMES_AT_ONCE, _PICTURE_PIXELS_AT_ONCE = 2**16, 2**24
@@ -35,15 +35,15 @@ GENERATED_TUNING: dict[str, dict[str, Any]] = {
 _log = logging.getLogger(__name__)
 
 
-class Booklet(NamedTuple):
-    """Some worlds, and a function that gives their paper at each level of noise in turn."""
+class WorldBatch(NamedTuple):
+    """Some worlds, and a function that gives their task at each level of noise in turn."""
 
     worlds: list[str]
-    papers: Callable[[], Iterator[tuple[float | None, Paper]]]
+    tasks: Callable[[], Iterator[tuple[float | None, Task]]]
 
 
-def booklets(settings: Settings, device: torch.device) -> list[Booklet]:
-    """Check the settings and open any recordings; no world is made and no image is kept until a paper is asked for."""
+def world_batches(settings: Settings, device: torch.device) -> list[WorldBatch]:
+    """Check the settings and open any recordings; no world is made and no image is kept until a task is asked for."""
     for noise in settings.noise or ():
         check_range("--noise", noise, 0, MAX_NOISE)
     check_range("--depth_noise", settings.depth_noise, 0, MAX_DEPTH_NOISE)
@@ -54,18 +54,18 @@ def booklets(settings: Settings, device: torch.device) -> list[Booklet]:
     if settings.data is not None:
         return _recordings(settings, device)
     if settings.yard is not None:
-        return [Booklet([settings.yard], partial(_yard_papers, settings, 0, 1))]
-    papers: Callable[..., Iterator[tuple[float | None, Paper]]]
+        return [WorldBatch([settings.yard], partial(_yard_tasks, settings, 0, 1))]
+    tasks: Callable[..., Iterator[tuple[float | None, Task]]]
     if settings.world == "yard":
-        papers, batch = _yard_papers, _YARD_FRAMES_AT_ONCE // _yard_walk(settings, 0).frames
+        tasks, batch = _yard_tasks, _YARD_FRAMES_AT_ONCE // _yard_walk(settings, 0).frames
     else:
         walk = _picture_walk(settings)
-        papers, batch = partial(_generated_papers, device), _PICTURE_PIXELS_AT_ONCE // walk.frames // walk.width**2
+        tasks, batch = partial(_generated_tasks, device), _PICTURE_PIXELS_AT_ONCE // walk.frames // walk.width**2
         batch = batch if device.type == "cuda" else 1  # a CPU gains nothing from padding maps to the largest
     numbers, batch = range(settings.worlds), settings.batch or max(batch, 1)
     groups = (numbers[first : first + batch] for first in numbers[::batch])
     return [
-        Booklet([f"{settings.world} {number}" for number in group], partial(papers, settings, group[0], len(group)))
+        WorldBatch([f"{settings.world} {number}" for number in group], partial(tasks, settings, group[0], len(group)))
         for group in groups
     ]
 
@@ -83,31 +83,31 @@ def _picture_walk(settings: Settings) -> PictureWalk:
     return PictureWalk(settings.frames, settings.size, settings.size, **options)
 
 
-def _yard_papers(settings: Settings, first: int, count: int) -> Iterator[tuple[float | None, Paper]]:
+def _yard_tasks(settings: Settings, first: int, count: int) -> Iterator[tuple[float | None, Task]]:
     for noise in _levels(settings):
         walk = _yard_walk(settings, noise)
         if settings.yard is None:
-            paper = YardPaper.fresh(count, settings.seed, walk, settings.lookahead, settings.split, first)
+            task = YardTask.fresh(count, settings.seed, walk, settings.lookahead, settings.split, first)
         else:
-            paper = YardPaper.from_file(yard_path(settings.yard), walk, settings.lookahead, settings.seed)
-        paper.window = settings.window or paper.window
-        yield noise, paper
+            task = YardTask.from_file(yard_path(settings.yard), walk, settings.lookahead, settings.seed)
+        task.window = settings.window or task.window
+        yield noise, task
 
 
-def _generated_papers(
+def _generated_tasks(
     device: torch.device, settings: Settings, first: int, count: int
-) -> Iterator[tuple[float | None, Paper]]:
+) -> Iterator[tuple[float | None, Task]]:
     fresh = {"rooms": fresh_rooms, "maze": fresh_mazes}[settings.world]
     episode = fresh(count, settings.seed, _picture_walk(settings), stream=settings.split, first=first, device=device)
-    paper = PicturePaper(episode, settings.lookahead, settings.window)
-    paper.tuning, paper.walks.name = GENERATED_TUNING, f"{settings.world} {first}"
+    task = PictureTask(episode, settings.lookahead, settings.window)
+    task.tuning, task.walks.name = GENERATED_TUNING, f"{settings.world} {first}"
     draws = Draws(count, settings.seed, settings.split, first)
     for noise in _levels(settings):
-        paper.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
-        yield noise, paper
+        task.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
+        yield noise, task
 
 
-def _recordings(settings: Settings, device: torch.device) -> list[Booklet]:
+def _recordings(settings: Settings, device: torch.device) -> list[WorldBatch]:
     assert settings.data is not None
     shared = {field.name: getattr(settings, field.name) for field in fields(ReadOptions) if field.name != "check"}
     recordings = open_recordings(settings.data, ReadOptions(**shared, check=not settings.no_check))
@@ -133,7 +133,7 @@ def _recordings(settings: Settings, device: torch.device) -> list[Booklet]:
     has_odometry = any(recording.has_odometry for recording in recordings)
     levels: Sequence[float | None] = [None] if settings.noise is None and has_odometry else _levels(settings)
     return [
-        Booklet([str(recording.path)], partial(_recording_papers, settings, recording, number, levels, device))
+        WorldBatch([str(recording.path)], partial(_recording_tasks, settings, recording, number, levels, device))
         for number, recording in enumerate(recordings)
     ]
 
@@ -144,15 +144,15 @@ def _describe(recording: Recording) -> str:
     )
 
 
-def _recording_papers(
+def _recording_tasks(
     settings: Settings, recording: Recording, number: int, levels: Sequence[float | None], device: torch.device
-) -> Iterator[tuple[float | None, Paper]]:
-    paper: LaserPaper | PicturePaper
+) -> Iterator[tuple[float | None, Task]]:
+    task: LaserTask | PictureTask
     if recording.kind == "none":
-        paper = LaserPaper(recording, settings.lookahead, settings.window)
+        task = LaserTask(recording, settings.lookahead, settings.window)
     else:
-        paper = PicturePaper(recording, settings.lookahead, settings.window, device)
+        task = PictureTask(recording, settings.lookahead, settings.window, device)
     draws = Draws(1, settings.seed, settings.split, number)
     for noise in levels:
-        paper.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
-        yield noise, paper
+        task.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
+        yield noise, task
