@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vin.cli.reading import READ_OPTIONS, add_read_options
 from vin.errors import InputError
 
 _GENERATED = {"world", "worlds", "split", "batch", "steps_per_lap"}
 _YARD = {"scene", "laps", "steps_per_lap"}
-_RECORDED = {"reference", "scans", "max_width", "intrinsics", "depth_scale", "up", "time_tolerance_s", "no_check"}
 _OPTIONS_OF = {
-    "--data": {"data", "monocular", *_RECORDED},
+    "--data": {"data", "monocular", *READ_OPTIONS},
     "--yard": {"yard", *_YARD},
     "fresh yards": _GENERATED | _YARD,
     "rooms and mazes": _GENERATED | {"laps", "frames", "size", "path", "monocular"},
@@ -68,15 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", type=int, metavar="PIXELS", help="of its square pictures (64)")
     add("--path", choices=("loop", "out-and-back", "mixed"), help="its shape (mixed)")
 
-    add = parser.add_argument_group("recordings").add_argument
-    add("--reference", metavar="LOG", help="a laser log's corrected poses")
-    add("--scans", choices=("shared", "all"), help="give the scans that both logs hold (the default), or every raw one")
-    add("--max_width", type=int, metavar="PIXELS", help="wider pictures are reduced to this width (160)")
-    add("--intrinsics", type=float, nargs=4, metavar=("FX", "FY", "CX", "CY"), help="in pixels of the stored images")
-    add("--depth_scale", type=float, metavar="UNITS", help="stored depth units per metre (the format's own)")
-    add("--up", type=float, nargs=3, metavar=("X", "Y", "Z"), help="in the recording's world frame")
-    add("--time_tolerance_s", type=float, metavar="SECONDS", help="between timestamps that match (0.02)")
-    add("--no_check", action="store_true", help="accept depths, intrinsics and poses that look wrong")
+    add_read_options(parser)
     return parser
 
 

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from vin.cli.reading import READ_OPTIONS, add_read_options
 from vin.errors import InputError
 
 _GENERATED = ("world", "laps", "steps_per_lap", "scene")
-_RECORDED = ("reference", "intrinsics", "depth_scale")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,9 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("a recording").add_argument
     add("--data", metavar="PATH", help="a laser log, a folder with a raw and a corrected one, or an RGB-D recording")
-    add("--reference", metavar="LOG", help="a laser log's corrected poses")
-    add("--intrinsics", type=float, nargs=4, metavar=("FX", "FY", "CX", "CY"), help="in pixels of the stored images")
-    add("--depth_scale", type=float, metavar="UNITS", help="stored depth units per metre (the format's own)")
+    add_read_options(parser)
     return parser
 
 
@@ -49,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = given.pop("out")
     if "data" in given and (idle := [name for name in _GENERATED if name in given]):
         raise InputError(f"--{idle[0]} does not go with --data; leave one of them out")
-    if "data" not in given and (idle := [name for name in _RECORDED if name in given]):
+    if "data" not in given and (idle := [name for name in READ_OPTIONS if name in given]):
         raise InputError(f"--{idle[0]}: it is about a recording; give that as --data")
     if given.get("scene", "plain") != "plain" and given.get("world", "yard") != "yard":
         raise InputError(f"--scene does not go with --world {given['world']}; only the yard has scenes")

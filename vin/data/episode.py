@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from vin.errors import InputError
 from vin.geometry import Camera, PoseTW
 from vin.memory import Frames, Queries
 
@@ -30,6 +31,10 @@ class Episode:
     sensed_depth: Tensor | None = None
     depth_confidence: Tensor | None = None
     time_s: Tensor | None = None
+    colour: Tensor | None = None  # [B, T, 3, H'', W''], beside latents
+    has_depth: bool = True  # if not, a memory is given none; a recording without any holds zeros
+    has_odometry: bool = True  # if not, a memory is given no poses
+    has_reference: bool = True  # if not, `world_from_camera` only repeats the odometry
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "camera", self.camera.expand(*self.depth.shape[:2]))
@@ -40,25 +45,29 @@ class Episode:
 
     def frames(self) -> Frames:
         """All that a memory may see."""
+        depth = self.depth if self.sensed_depth is None else self.sensed_depth
         return Frames(
             self.appearance if self.sensed_appearance is None else self.sensed_appearance,
-            self.depth if self.sensed_depth is None else self.sensed_depth,
+            depth if self.has_depth else None,
             self.camera,
-            self.odom_from_camera,
+            self.odom_from_camera if self.has_odometry else None,
             self.mask,
-            self.depth_confidence,
+            self.depth_confidence if self.has_depth else None,
             self.time_s,
+            self.colour,
         )
 
     def queries(self, after: Tensor, target: Tensor, mask: Tensor | None = None) -> Queries:
         """Ask, after frames ``after`` ``[B, Q]``, for the views of frames ``target``, by the true motion between."""
+        if not self.has_reference:
+            raise InputError("episode: it has no reference poses, so the motion to its frames is not known")
         motion = self.world_from_camera.take(after).inverse() @ self.world_from_camera.take(target)
         camera = self.camera.take(target).resized(self.appearance.shape[-1], self.appearance.shape[-2])
         return Queries(after, motion, camera, mask)
 
     def _map(self, change: Callable[[Any], Any]) -> Episode:
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "kind"}
-        return replace(self, **{name: change(value) for name, value in values.items() if value is not None})
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: change(x) for name, x in values.items() if not isinstance(x, str | bool | None)})
 
     def __getitem__(self, index: Any) -> Episode:
         """Slice the batch and time axes, keeping both: ``episode[:4, 10:20]``."""

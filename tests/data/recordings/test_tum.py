@@ -1,4 +1,5 @@
 import gzip
+import shutil
 
 import numpy as np
 import pytest
@@ -35,8 +36,16 @@ def test_untidy_shuffled_and_compressed_lists_change_nothing(walk, folder):
 def test_intrinsics_come_from_a_freiburg_name_and_are_never_guessed(folder):
     with pytest.raises(InputError, match="--intrinsics"):
         open_recording(folder)
-    camera = open_recording(folder.rename(folder.with_name("rgbd_dataset_freiburg2_desk"))).camera
-    assert np.allclose(camera.resized(640, 480).intrinsics[0, 0], [[520.9, 0, 325.1], [0, 521, 249.7], [0, 0, 1]])
+    camera = open_recording(folder.rename(folder.with_name("rgbd_dataset_freiburg3_desk"))).camera
+    assert np.allclose(camera.resized(640, 480).intrinsics[0, 0], [[535.4, 0, 320.1], [0, 539.2, 247.6], [0, 0, 1]])
+
+
+def test_a_deleted_picture_is_dropped_and_counted(walk, folder):
+    for name in ("rgb/0.png", "depth/4.png"):
+        (folder / name).unlink()
+    recording = walk.open_tum(folder)
+    walk.assert_is(recording, [1, 2, 3, 5, 6, 7, 8, 9])
+    assert recording.dropped == {"whose picture is missing": 2}
 
 
 def test_streams_are_matched_by_time_and_losses_are_counted(walk, folder):
@@ -85,8 +94,8 @@ def test_depth_in_millimetres_is_found_out(walk, tmp_path):
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("groundtruth.txt", lambda path: path.unlink(), "no groundtruth.txt"),
-        ("rgb/9.png", lambda path: path.unlink(), "9.png: it is listed"),
+        ("rgb.txt", lambda path: path.unlink(), "no rgb.txt"),
+        ("rgb", shutil.rmtree, "0.png: it is listed"),
         ("rgb/9.png", lambda path: path.write_bytes(path.read_bytes()[:99]), "9.png: it cannot be read"),
         ("rgb/9.png", lambda path: Image.new("RGB", (4, 3)).save(path), "one size"),
         ("depth/9.png", lambda path: Image.new("L", (32, 24)).save(path), "16 or 32 bits"),

@@ -169,10 +169,7 @@ def open_carmen_log(path: Path, options: ReadOptions) -> Source:
     is_full_turn = beams * log.step > 2 * math.pi - log.step / 2
     depth = _without_spike(log.ranges)[keep, None, beams - 1 :: -1]
     return Source(
-        kind="none",
-        appearance=np.zeros((len(depth), 0, 1, beams), dtype=np.float32),
         depth=depth,
-        depth_scale=1.0,
         camera=AngularCamera(2 * math.pi if is_full_turn else beams * log.step, beams, centre),
         world_from_camera=poses[keep],
         up=np.array([0.0, 0.0, 1.0]),

@@ -1,6 +1,7 @@
 """Episode files: one recording as named arrays in an ``.npz``."""
 
 import os
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from vin.data.episode import Episode
-from vin.data.recordings.intrinsics import check_layout, depth_camera, stated_intrinsics
+from vin.data.recordings.intrinsics import check_layout, frame_cameras, stated_intrinsics
 from vin.data.recordings.npz import ArchivedArray, reading_archive
 from vin.data.recordings.options import ReadOptions, check_limits
 from vin.data.recordings.poses import is_known
@@ -34,17 +35,25 @@ _SHAPES: dict[str, list[Any]] = {
     "up": [(3,)],
     "format_version": [()],
 }
+_LOOKALIKES = {"depth": "depth|disparit", "world_from_camera": "pose|extrinsic|c2w|w2c|cam.*world|world.*cam|traj"}
 
 
 def _check_arrays(path: Path, arrays: Mapping[str, np.ndarray | ArchivedArray], has_intrinsics: bool = False) -> None:
     """Check names, shapes and types, which needs only the headers."""
-    present = {*arrays, *(["rgb"] if "features" in arrays else []), *(["intrinsics"] if has_intrinsics else [])}
-    if missing := [name for name in ("rgb", "depth", "intrinsics", "world_from_camera") if name not in present]:
+    pictures = [name for name in ("depth", "rgb", "features") if name in arrays]
+    needs = {
+        "rgb or features": {"rgb", "features"} & {*arrays},
+        "intrinsics": has_intrinsics or "intrinsics" in arrays,
+        "depth or world_from_camera": {"depth", "world_from_camera", "odometry"} & {*arrays},
+        "depth for its depth_confidence": "depth" in arrays or "depth_confidence" not in arrays,
+    }
+    if missing := [name for name, is_met in needs.items() if not is_met]:
         raise InputError(
-            f"{path}: it has no {' and no '.join(missing)}; an episode file needs the arrays rgb (or features), depth, "
-            "intrinsics and world_from_camera"
+            f"{path}: it has no {' and no '.join(missing)}; an episode file needs the arrays rgb (or features) and "
+            "intrinsics, and depth or world_from_camera or both"
         )
-    sizes = dict(zip("THW", arrays["depth"].shape, strict=True)) if len(arrays["depth"].shape) == 3 else {}
+    first = arrays[pictures[0]].shape
+    sizes = dict(zip("THW" if "depth" in arrays else "T", first, strict=False)) if len(first) >= 3 else {}
     for name in filter(arrays.__contains__, _SHAPES):
         shape, dtype = arrays[name].shape, arrays[name].dtype
         kinds = {"features": "f", "depth_confidence": "fiub"}.get(name, "fiu")
@@ -57,8 +66,17 @@ def _check_arrays(path: Path, arrays: Mapping[str, np.ndarray | ArchivedArray], 
             for option in allowed
         ):
             raise InputError(f"{path}: {name} has shape {list(shape)}; it needs [{', '.join(map(str, allowed[0]))}]")
-        if name in ("depth", "rgb", "features"):
+        if name in pictures:
             check_limits(f"{path}: {name}", shape)
+
+
+def _check_names(path: Path, names: list[str]) -> None:
+    """Depth and poses may be left out, so under another name they would go unnoticed."""
+    others = [name for name in names if name not in _SHAPES]
+    for needed, pattern in _LOOKALIKES.items():
+        found = [name for name in others if re.search(pattern, name, re.IGNORECASE)]
+        if found and needed not in names:
+            raise InputError(f"{path}: it has {found[0]} but no {needed}; rename that array, or leave it out")
 
 
 def _poses(stored: np.ndarray, name: str) -> np.ndarray:
@@ -76,6 +94,7 @@ def _poses(stored: np.ndarray, name: str) -> np.ndarray:
 def open_episode_file(path: Path, options: ReadOptions) -> Source:
     with reading_archive(path), zipfile.ZipFile(path) as archive:
         members = archive.namelist()
+        _check_names(path, [member.removesuffix(".npy") for member in members])
         arrays = {name: ArchivedArray(path, archive, f"{name}.npy") for name in _SHAPES if f"{name}.npy" in members}
     version = arrays.get("format_version")
     if version and version.shape == () and version.dtype.kind in "fiu" and version.whole > FORMAT_VERSION:
@@ -85,24 +104,21 @@ def open_episode_file(path: Path, options: ReadOptions) -> Source:
     if intrinsics is None:
         intrinsics = arrays["intrinsics"].whole.astype(np.float64)
 
-    is_latent = "features" in arrays
-    depth, appearance = arrays["depth"], arrays["features" if is_latent else "rgb"]
-    grids = [depth.shape[:0:-1], appearance.shape[:1:-1] if is_latent else appearance.shape[2:0:-1]]
-    if is_latent and "rgb" in arrays:
-        grids.append(arrays["rgb"].shape[2:0:-1])
-    odometry, time_s, up = (arrays.get(name) for name in ("odometry", "time_s", "up"))
+    depth, rgb, features = (arrays.get(name) for name in ("depth", "rgb", "features"))
+    grids = [depth and depth.shape[:0:-1], features and features.shape[:1:-1], rgb and rgb.shape[2:0:-1]]
+    count = next(array.shape[0] for array in (depth, features, rgb) if array)
+    world, odometry, time_s, up = (arrays.get(name) for name in ("world_from_camera", "odometry", "time_s", "up"))
     return Source(
-        kind="latent" if is_latent else "rgb",
-        appearance=appearance,
+        camera=frame_cameras(intrinsics, count, [grid for grid in grids if grid], path),
+        colour=rgb,
+        features=features,
         depth=depth,
-        depth_scale=1.0,
-        camera=depth_camera(intrinsics, depth, grids, path),
-        world_from_camera=_poses(arrays["world_from_camera"].whole, f"{path}: world_from_camera"),
-        up=np.array(up.whole if up else [0, 0, 1], dtype=np.float64),
-        odom_from_camera=_poses(odometry.whole, f"{path}: odometry") if odometry else None,
-        time_s=time_s.whole.astype(np.float64) if time_s else None,
         depth_confidence=arrays.get("depth_confidence"),
-        notes=("it has both rgb and features, and the features are used",) if len(grids) == 3 else (),
+        world_from_camera=_poses(world.whole, f"{path}: world_from_camera") if world else None,
+        odom_from_camera=_poses(odometry.whole, f"{path}: odometry") if odometry else None,
+        up=up.whole.astype(np.float64) if up else None,
+        is_metric=depth is not None,
+        time_s=time_s.whole.astype(np.float64) if time_s else None,
     )
 
 
@@ -146,20 +162,20 @@ def episode_arrays(episode: Episode, item: int = 0) -> dict[str, np.ndarray]:
     if not isinstance(camera, PinholeCamera) or episode.kind == "none":
         raise InputError("episode: only walks with a PinholeCamera and an appearance fit an episode file")
     tensors = {
-        "depth": frames.depth.float(),
+        "depth": frames.depth.float() if frames.has_depth else None,
         "intrinsics": camera.intrinsics,
-        "world_from_camera": episode.world_from_camera[item : item + 1].matrix(),
-        "odometry": frames.odom_from_camera.matrix(),
+        "world_from_camera": episode.world_from_camera[item : item + 1].matrix() if episode.has_reference else None,
+        "odometry": frames.odom_from_camera.matrix() if frames.has_odometry else None,
         "depth_confidence": frames.depth_confidence,
         "time_s": frames.time_s,
     }
-    if episode.kind == "rgb":
-        tensors["rgb"] = (frames.appearance.float() * 255).round().clamp(0, 255).to(torch.uint8).movedim(2, -1)
-    else:
+    if (colour := frames.appearance if episode.kind == "rgb" else frames.colour) is not None:
+        tensors["rgb"] = (colour.float() * 255).round().clamp(0, 255).to(torch.uint8).movedim(2, -1)
+    if episode.kind != "rgb":
         tensors["features"] = frames.appearance.float()
     arrays = {name: value[frames.mask].numpy(force=True) for name, value in tensors.items() if value is not None}
     if (arrays["intrinsics"] == arrays["intrinsics"][:1]).all() and len(arrays["intrinsics"]):
         arrays["intrinsics"] = arrays["intrinsics"][0]
-    if np.array_equal(arrays["odometry"], arrays["world_from_camera"]):
+    if "odometry" in arrays and np.array_equal(arrays["odometry"], arrays.get("world_from_camera", [])):
         del arrays["odometry"]
-    return arrays
+    return arrays | {"up": np.array([0.0, 0.0, 1.0])}

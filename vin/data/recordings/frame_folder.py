@@ -7,47 +7,78 @@ from pathlib import Path
 import numpy as np
 
 from vin.data.recordings.images import IMAGE_SUFFIXES, ImageFiles
-from vin.data.recordings.intrinsics import as_matrix, check_layout, depth_camera, stated_intrinsics
+from vin.data.recordings.intrinsics import as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
 from vin.data.recordings.options import ReadOptions
-from vin.data.recordings.poses import upright_axis
-from vin.data.recordings.source import Box, Source
+from vin.data.recordings.poses import made_rigid
+from vin.data.recordings.source import ColourCamera, Source
 from vin.data.recordings.text import read_table
 from vin.errors import InputError
 
 _UNITS_PER_METRE = 1000.0
-_OFF_CENTRE = 0.15  # of the colour image: the depth's view lies nearer than this to its middle
+_OFF_CENTRE = 0.15  # of the colour image: the depth's axis lies nearer than this to its own
 
 _ROLES = {
     **dict.fromkeys(("color", "colour", "rgb", "images"), "colour"),
     **dict.fromkeys(("depth", "depths"), "depth"),
     **dict.fromkeys(("pose", "poses"), "pose"),
 }
+_REPLICA_ROLES = {"frame": "colour", "depth": "depth"}
 # The frame's number, then perhaps its role: 12.jpg in color/, or frame-000012.color.png.
 _FRAME_NAME = re.compile(r"(?P<prefix>.*?)(?P<number>\d+(?:\.\d+)?)(?:[._-](?P<role>[a-z]+))?")
-_INTRINSICS_NAME = re.compile(r"(?:camera[_-])?(?:intrinsics?|k)(?:[_-](?P<role>colou?r|rgb|depth))?\.txt")
+_CALIBRATION_NAME = (
+    r"(?:camera[_-])?(?:(?P<first>colou?r|rgb|depth)[_-])?(?:{})(?:[_-](?P<last>colou?r|rgb|depth))?\.txt"
+)
+_POSE_LISTS = ("poses.txt", "pose.txt", "traj.txt", "trajectory.txt")
 
 
 def _frame_files(folder: Path) -> Iterator[tuple[str, float, Path]]:
     """The role, number and path of each file that belongs to a frame."""
     for entry in sorted(folder.iterdir()):
-        folder_role = _ROLES.get(entry.name.lower()) if entry.is_dir() else None
-        for path in sorted(entry.iterdir()) if folder_role else [entry]:
+        name = entry.name.lower()
+        is_part = entry.is_dir() and (name in _ROLES or name == "results")
+        for path in sorted(entry.iterdir()) if is_part else [entry]:
             match = _FRAME_NAME.fullmatch(path.stem.lower())
             if match and not path.name.startswith("."):
-                role = _ROLES.get(match["role"]) if match["role"] else folder_role
+                if match["role"]:
+                    role = _ROLES.get(match["role"])
+                else:  # Replica's results/ holds frame000012.jpg and depth000012.png
+                    role = (_ROLES.get(name) or _REPLICA_ROLES.get(match["prefix"])) if is_part else None
                 if role and path.suffix.lower() in ({".txt"} if role == "pose" else IMAGE_SUFFIXES):
                     yield role, float(match["number"]), path
 
 
-def is_frame_folder(folder: Path) -> bool:
-    return any(role != "colour" for role, _, _ in _frame_files(folder))
+def _pose_list(folder: Path) -> Path | None:
+    return next((folder / name for name in _POSE_LISTS if (folder / name).is_file()), None)
+
+
+def frame_roles(folder: Path) -> set[str]:
+    """Which of "colour", "depth" and "pose" a folder has files for."""
+    roles = {role for role, _, _ in _frame_files(folder)}
+    return roles | {"pose"} if roles and _pose_list(folder) else roles
+
+
+def _as_poses(rows: np.ndarray) -> np.ndarray:
+    return np.c_[rows, np.tile([0, 0, 0, 1], (len(rows), 1))][:, :16].reshape(-1, 4, 4)
 
 
 def _read_pose(path: Path) -> np.ndarray:
     table = read_table(path)
     if table.shape not in ((4, 4), (3, 4), (1, 16), (1, 12)):
         raise InputError(f"{path}: it has {len(table)} rows of {table.shape[1]} numbers; a pose needs 4 rows of 4")
-    return np.concatenate([table.ravel(), [0, 0, 0, 1]])[:16].reshape(4, 4)
+    return _as_poses(table.reshape(1, -1))[0]
+
+
+def _read_pose_list(path: Path, listed: list[float], numbers: list[float]) -> np.ndarray:
+    """The poses of the frames ``numbers``, from a row for each of the ``listed`` frames or for each number from 0."""
+    table = read_table(path)
+    table = table.reshape(-1, 16) if table.shape[1] == 4 and len(table) % 4 == 0 else table
+    is_by_number = all(number.is_integer() for number in listed) and listed[-1] < len(table)
+    if table.shape[1] not in (12, 16) or not (len(table) == len(listed) or is_by_number):
+        raise InputError(
+            f"{path}: it has {len(table)} rows of {table.shape[1]} numbers; it needs a row of 16 for each of the "
+            f"{len(listed)} frames"
+        )
+    return _as_poses(table)[np.searchsorted(listed, numbers) if len(table) == len(listed) else np.array(numbers, int)]
 
 
 def _read_intrinsics(path: Path) -> np.ndarray:
@@ -59,21 +90,27 @@ def _read_intrinsics(path: Path) -> np.ndarray:
     return matrix
 
 
-def _find_intrinsics(folder: Path) -> dict[str | None, np.ndarray]:
-    """By the images that each file names, if it does. The sequences of a scene may share their parent's file."""
-    for place in (folder / "intrinsic", folder / "intrinsics", folder, folder.resolve().parent):
-        names = [(_INTRINSICS_NAME.fullmatch(path.name.lower()), path) for path in sorted(place.glob("*.txt"))]
-        if found := {_ROLES.get(match["role"]): _read_intrinsics(path) for match, path in names if match}:
-            return found
-    raise InputError(f"{folder}: it has no intrinsics.txt; add one with 3 rows of 3, or set --intrinsics FX FY CX CY")
+def _calibration(folder: Path, words: str) -> dict[str | None, Path]:
+    """Files by the images that each names, if it does. The sequences of a scene may share their parent's."""
+    found: dict[str | None, Path] = {}
+    places = [folder / name for name in ("intrinsic", "intrinsics", "extrinsic", "extrinsics", "")]
+    for place in (*places, folder.resolve().parent):
+        for path in sorted(place.glob("*.txt")):
+            if match := re.fullmatch(_CALIBRATION_NAME.format(words), path.name.lower()):
+                found[_ROLES.get(match["first"] or match["last"])] = path
+        if found:
+            break
+    return found
 
 
-def _colour_box(colour: np.ndarray, depth: np.ndarray, depth_size: tuple[int, ...]) -> Box:
-    """Where the depth image's corners fall in the colour image."""
-    corners = np.array([[0, 0], depth_size]) - 0.5
-    rays = (corners - depth[:2, 2]) / depth.diagonal()[:2]
-    left, top, right, bottom = (rays * colour.diagonal()[:2] + colour[:2, 2] + 0.5).ravel().tolist()
-    return left, top, right, bottom
+def _mounts(folder: Path) -> list[np.ndarray]:
+    """The poses of the colour and the depth camera in the frame that the pose files follow."""
+    files = _calibration(folder, "extrinsics?")
+    poses = [(files.get(role), _read_pose(files[role]) if role in files else np.eye(4)) for role in ("colour", "depth")]
+    for path, pose in poses:
+        if not (np.abs(pose) < 10).all():
+            raise InputError(f"{path}: it needs the camera's pose on its rig, in metres")
+    return [made_rigid(pose[None], f"{path}: the pose", np.zeros(1, int))[0] for path, pose in poses]
 
 
 def open_frame_folder(folder: Path, options: ReadOptions) -> Source:
@@ -81,39 +118,48 @@ def open_frame_folder(folder: Path, options: ReadOptions) -> Source:
     for role, number, path in _frame_files(folder):
         if files[role].setdefault(number, path) != path:
             raise InputError(f"{path}: {files[role][number].name} is the {role} of the same frame; remove one of them")
-    numbers = sorted(files["colour"].keys() & files["depth"].keys() & files["pose"].keys())
+    listed = sorted(set().union(*files.values()))
+    numbers = sorted(set(files["colour"]).intersection(*filter(None, files.values())))
     if not numbers:
         counts = ", ".join(f"{len(found)} {role}" for role, found in files.items())
         raise InputError(
-            f"{folder}: no frame has all three of its files ({counts}); name them frame-N.color.png, frame-N.depth.png "
+            f"{folder}: no frame has all of its files ({counts}); name them frame-N.color.png, frame-N.depth.png "
             "and frame-N.pose.txt, or color/N.jpg, depth/N.png and pose/N.txt"
         )
-    colour = ImageFiles([files["colour"][number] for number in numbers], is_depth=False)
-    depth = ImageFiles([files["depth"][number] for number in numbers], is_depth=True)
-    poses = np.stack([_read_pose(files["pose"][number]) for number in numbers])
+    colour = ImageFiles([files["colour"][number] for number in numbers], "colour")
+    depth = ImageFiles([files["depth"][number] for number in numbers], "depth") if files["depth"] else None
+    poses = np.stack([_read_pose(files["pose"][number]) for number in numbers]) if files["pose"] else None
+    if poses is None and (pose_list := _pose_list(folder)):
+        poses = _read_pose_list(pose_list, listed, numbers)
 
-    stated, box, notes = stated_intrinsics(options), None, []
-    found: dict[str | None, np.ndarray] = _find_intrinsics(folder) if stated is None else {None: stated}
-    intrinsics, grids = found.get("depth", next(iter(found.values()))), [depth.shape[:0:-1], colour.shape[2:0:-1]]
-    camera = depth_camera(intrinsics, depth, grids, folder)
-    if "colour" in found and "depth" in found:
-        box = _colour_box(found["colour"], camera.intrinsics[0].numpy(), grids[0])
-        if np.abs(np.reshape(box, (2, 2)).mean(0) / grids[1] - 0.5).max() > _OFF_CENTRE:
-            box = None  # exports are often resized afterwards, and keep their intrinsics files
-            notes.append("the colour's intrinsics are for another size, so it is taken to share the depth's view")
+    if (stated := stated_intrinsics(options)) is not None:
+        found: dict[str | None, np.ndarray] = {None: stated}
+    elif not (found := {role: _read_intrinsics(path) for role, path in _calibration(folder, "intrinsics?|k").items()}):
+        raise InputError(
+            f"{folder}: it has no intrinsics.txt; add one with 3 rows of 3, or set --intrinsics FX FY CX CY"
+        )
+    intrinsics = next(found[role] for role in ("depth" if depth else "colour", None, *found) if role in found)
+    grids = [images.size for images in (depth, colour) if images]
+    camera = frame_cameras(intrinsics, len(numbers), grids, folder)
 
-    up = upright_axis(poses)
-    if options.up is None and up[2] != 1:
-        notes.append(f"up is taken to be {up.astype(int).tolist()}, as the cameras were held")
+    (rig_from_colour, rig_from_depth), colour_camera, notes = _mounts(folder), None, []
+    own = frame_cameras(found["colour"], 1, grids[::-1], folder)[0] if depth and "colour" in found else None
+    if own and np.abs(fractions(own)[2:] - fractions(camera[0])[2:]).max() > _OFF_CENTRE:
+        own = None  # exports are often resized afterwards, and keep their intrinsics files
+        notes.append("the colour's intrinsics are for another size, and are not used")
+    if depth and (own or not np.allclose(rig_from_colour, rig_from_depth)):
+        colour_camera = ColourCamera(own or camera[0], np.linalg.inv(rig_from_colour) @ rig_from_depth)
+    if poses is not None:
+        with np.errstate(all="ignore"):
+            poses = poses @ (rig_from_depth if depth else rig_from_colour)
     return Source(
-        kind="rgb",
-        appearance=colour,
-        depth=depth,
-        depth_scale=1.0 if depth.is_float else _UNITS_PER_METRE,
         camera=camera,
+        colour=colour,
+        depth=depth,
+        depth_scale=1.0 if depth and depth.is_float else _UNITS_PER_METRE,
         world_from_camera=poses,
-        up=up,
-        colour_box=box,
-        dropped={"without a colour, depth or pose file": len(set().union(*files.values())) - len(numbers)},
+        is_metric=depth is not None,
+        colour_camera=colour_camera,
+        dropped={"without a colour, depth or pose file": len(listed) - len(numbers)},
         notes=tuple(notes),
     )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from vin.data.recordings.options import ReadOptions
-from vin.data.recordings.source import Source, Stack
+from vin.data.recordings.source import Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
 
@@ -29,16 +29,28 @@ def check_layout(matrices: np.ndarray, name: str | Path) -> None:
         )
 
 
-def depth_camera(matrices: np.ndarray, depth: Stack, grids: list[Size], name: str | Path) -> PinholeCamera:
-    """One camera per frame of ``depth``, from intrinsics that were stated for one of ``grids``.
+def frame_cameras(matrices: np.ndarray, count: int, grids: list[Size], name: str | Path) -> PinholeCamera:
+    """``count`` cameras on the first of ``grids``, from intrinsics that were stated for one of them.
 
     Formats do not say whether their intrinsics count colour or depth pixels; the principal point does.
     """
     check_layout(matrices, name)
-    count, height, width = depth.shape
     centre = np.median(matrices.reshape(-1, 3, 3)[:, :2, 2], 0) + 0.5
     grid = min(grids, key=lambda size: float(np.abs(centre / size - 0.5).sum()))
-    return PinholeCamera(torch.from_numpy(matrices).expand(count, 3, 3), grid[0], grid[1]).resized(width, height)
+    return PinholeCamera(torch.from_numpy(matrices).expand(count, 3, 3), grid[0], grid[1]).resized(*grids[0])
+
+
+def fractions(camera: PinholeCamera) -> np.ndarray:
+    """``fx, fy, cx, cy`` ``[..., 4]`` as fractions of the image's width and height, from its corner."""
+    return camera.resized(1, 1).intrinsics.numpy()[..., [0, 1, 0, 1], [0, 1, 2, 2]] + [0, 0, 0.5, 0.5]
+
+
+def from_fractions(views: np.ndarray, size: Size, name: str | Path) -> PinholeCamera:
+    """From ``fx, fy, cx, cy`` ``[T, 4]`` as fractions of the image's width and height, counted from its corner."""
+    with np.errstate(all="ignore"):
+        matrices = np.stack([as_matrix(*view) for view in views * [*size, *size] - [0, 0, 0.5, 0.5]])
+    check_layout(matrices, name)
+    return PinholeCamera(torch.from_numpy(matrices), *size)
 
 
 def stated_intrinsics(options: ReadOptions) -> np.ndarray | None:
@@ -52,6 +64,6 @@ def check_field_of_view(source: Source, name: str | Path) -> None:
         (fx, _, cx), (_, fy, cy), _ = np.median(camera.intrinsics.numpy(), 0)
         if not (-1 <= cx <= camera.width and -1 <= cy <= camera.height) or fx < camera.width / 20:
             raise InputError(
-                f"{name}: fx {fx:.4g}, fy {fy:.4g}, cx {cx:.4g}, cy {cy:.4g} do not fit depth images of "
+                f"{name}: fx {fx:.4g}, fy {fy:.4g}, cx {cx:.4g}, cy {cy:.4g} do not fit images of "
                 f"{camera.width} x {camera.height}; set --intrinsics FX FY CX CY in pixels of the stored images"
             )

@@ -13,7 +13,7 @@ import torch
 from vin.data.episode import Episode
 from vin.data.recordings.carmen import has_scans, open_carmen_log
 from vin.data.recordings.episode_file import open_episode_file
-from vin.data.recordings.frame_folder import is_frame_folder, open_frame_folder
+from vin.data.recordings.frame_folder import frame_roles, open_frame_folder
 from vin.data.recordings.intrinsics import check_field_of_view
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.plausibility import check_plausible
@@ -59,7 +59,7 @@ def _search(path: Path, levels: int, seen: set[Path]) -> Iterator[_Found]:
         yield _Found(path, open_episode_file if path.suffix.lower() == ".npz" else open_carmen_log)
     elif is_tum_folder(path):
         yield _Found(path, open_tum_folder)
-    elif is_frame_folder(path):
+    elif frame_roles(path) - {"colour"}:
         yield _Found(path, open_frame_folder)
     else:
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__", "lost+found")))

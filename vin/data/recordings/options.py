@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 from vin.errors import InputError
 
 MAX_FRAMES = 1_000_000
 MAX_FRAME_NUMBERS = 50_000_000  # in one image: 16 megapixels of colour
 MAX_READ_BYTES = 8 * 2**30
+
+DepthKind: TypeAlias = Literal["z", "ray", "inverse"]
 
 
 def _is_number(value: object) -> bool:
@@ -24,7 +26,10 @@ class ReadOptions:
 
     Args:
         intrinsics: ``fx, fy, cx, cy`` in pixels of the stored images.
+        distortion: OpenCV's ``k1, k2, p1, p2`` and perhaps ``k3``, of the lens that took colour and depth.
+        colour_intrinsics: As ``intrinsics``, for colour from a camera of its own.
         depth_scale: Stored depth units per metre.
+        depth_kind: What is stored: z, the distance along the ray, or the inverse of z.
         max_width: Wider colour and depth images are reduced to this many columns.
         up: The up direction in the recording's own world frame.
         reference: The log that holds a laser log's corrected poses.
@@ -41,6 +46,9 @@ class ReadOptions:
     scans: Literal["shared", "all"] = "shared"
     time_tolerance_s: float = 0.02
     check: bool = True
+    distortion: Sequence[float] | None = None
+    colour_intrinsics: Sequence[float] | None = None
+    depth_kind: DepthKind = "z"
 
     def __post_init__(self) -> None:
         for name in ("depth_scale", "time_tolerance_s"):
@@ -49,14 +57,42 @@ class ReadOptions:
                 raise InputError(f"--{name}: got {value}; it needs a positive number")
         if self.max_width is not None and not (isinstance(self.max_width, int) and self.max_width > 0):
             raise InputError(f"--max_width: got {self.max_width}; it needs a whole number of pixels, at least 1")
-        for name, count, meaning in (("intrinsics", 4, "fx fy cx cy"), ("up", 3, "x y z")):
+        for name, counts, meaning in (
+            ("intrinsics", [4], "fx fy cx cy"),
+            ("colour_intrinsics", [4], "fx fy cx cy"),
+            ("distortion", [4, 5], "k1 k2 p1 p2, and perhaps k3"),
+            ("up", [3], "x y z"),
+        ):
             values = getattr(self, name)
             if values is not None and not (
-                hasattr(values, "__len__") and len(values) == count and all(map(_is_number, values))
+                hasattr(values, "__len__") and len(values) in counts and all(map(_is_number, values))
             ):
-                raise InputError(f"--{name}: got {values}; it needs the {count} numbers {meaning}")
+                raise InputError(f"--{name}: got {values}; it needs the {counts[0]} numbers {meaning}")
+        if self.depth_kind not in get_args(DepthKind):
+            raise InputError(f"--depth_kind: got {self.depth_kind!r}; it needs 'z', 'ray' or 'inverse'")
         if self.scans not in ("shared", "all"):
             raise InputError(f"--scans: got {self.scans!r}; it needs 'shared' or 'all'")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings:
+    """`ReadOptions` as a command spells them. The settings of each command that opens recordings extend these."""
+
+    reference: str | None = None
+    scans: Literal["shared", "all"] = "shared"
+    max_width: int = 160
+    intrinsics: Sequence[float] | None = None
+    colour_intrinsics: Sequence[float] | None = None
+    distortion: Sequence[float] | None = None
+    depth_scale: float | None = None
+    depth_kind: DepthKind = "z"
+    up: Sequence[float] | None = None
+    time_tolerance_s: float = 0.02
+    no_check: bool = False
+
+    def read_options(self) -> ReadOptions:
+        stated = {field.name: getattr(self, field.name) for field in fields(ReadSettings)}
+        return ReadOptions(check=not stated.pop("no_check"), **stated)
 
 
 def check_limits(name: str | Path, shape: Sequence[int]) -> None:

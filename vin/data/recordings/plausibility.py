@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vin.data.recordings.poses import as_matrices
 from vin.data.recordings.recording import Recording
-from vin.data.recordings.resample import sample_nearest
+from vin.data.recordings.resample import pixel_centres, sample_nearest
 from vin.errors import InputError
 from vin.geometry import PinholeCamera, PoseTW, land
 
@@ -80,7 +80,7 @@ def _check_median_depth(recording: Recording, depth: Tensor) -> None:
 def _disagreement(depth: Tensor, camera: PinholeCamera, poses: np.ndarray) -> list[float]:
     """For each set of ``poses`` ``[M, P, 2, 4, 4]``, the typical relative error of one depth moved onto the next."""
     height, width = min(camera.height, 24), min(camera.width, 32)
-    coarse = torch.from_numpy(sample_nearest(depth[:, 0].numpy(), height, width))
+    coarse = torch.from_numpy(sample_nearest(depth[:, 0].numpy(), pixel_centres(height, width)))
     points = camera[:, 0].resized(width, height).unproject(coarse).flatten(1, 2)
     first_from_second = PoseTW.from_matrix(
         torch.from_numpy(np.linalg.inv(poses[:, :, 0]) @ poses[:, :, 1]).transpose(0, 1)
@@ -96,11 +96,13 @@ def _disagreement(depth: Tensor, camera: PinholeCamera, poses: np.ndarray) -> li
 
 def check_plausible(recording: Recording) -> None:
     """Refuse a wrong depth scale, and poses that a common mistake explains far better than they stand."""
+    if not recording.has_depth:
+        return
     pairs = _pairs(recording.world_from_camera[0])
     depth = recording.read_depth(pairs.flatten())[0].unflatten(0, (-1, 2))
     _check_median_depth(recording, depth)
     has_depth = (depth > 0).float().mean((2, 3)).amin(1) > 0.01
-    if not isinstance(recording.camera, PinholeCamera) or not has_depth.any():
+    if not isinstance(recording.camera, PinholeCamera) or not has_depth.any() or not recording.has_poses:
         return
     pairs, depth = pairs[has_depth], depth[has_depth]
     poses = (recording.recorded_from_world @ recording.world_from_camera[0, pairs.flatten()]).matrix().numpy()

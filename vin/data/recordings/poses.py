@@ -49,14 +49,3 @@ def levelled(poses: np.ndarray, up: np.ndarray, name: str | Path) -> tuple[np.nd
     origin = poses[0, :3, 3]
     level = as_matrices(turn @ poses[:, :3, :3], (poses[:, :3, 3] - origin) @ turn.T)
     return level, as_matrices(turn.T[None], origin)[0]
-
-
-def upright_axis(poses: np.ndarray) -> np.ndarray:
-    """The world axis about which the cameras are most upright: +z wherever that is plausible."""
-    axes = np.concatenate([np.eye(3), -np.eye(3)]) + 0.0
-    known = poses[is_known(poses)]
-    if not len(known):
-        return axes[2]
-    # A carried camera pitches freely but seldom rolls, so its x axis stays level.
-    rise, roll = -(known[:, :3, 1] @ axes.T).mean(0), np.abs(known[:, :3, 0] @ axes.T).mean(0)
-    return axes[2 if rise[2] > 0.2 and roll[2] < 0.25 else (rise - roll).argmax()]

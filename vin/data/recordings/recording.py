@@ -13,8 +13,9 @@ from torch import Tensor
 from vin.data.episode import Episode
 from vin.data.recordings.options import MAX_READ_BYTES, ReadOptions
 from vin.data.recordings.poses import is_known, levelled, made_rigid
-from vin.data.recordings.resample import average_colour, has_colour, sample_depth, sample_nearest
+from vin.data.recordings.rectifier import Rectifier
 from vin.data.recordings.source import Source
+from vin.data.recordings.upright import find_up
 from vin.errors import InputError
 from vin.geometry import PoseTW
 
@@ -23,66 +24,78 @@ _BLOCK_NUMBERS = 8_000_000  # decoded at a time, which bounds a read's working m
 FrameIndex = slice | Sequence[int] | np.ndarray | Tensor
 
 
-def _narrowed(height: int, width: int, limit: int) -> tuple[int, int]:
-    return (height, width) if width <= limit else (max(1, round(height * limit / width)), limit)
-
-
 class Recording:
     """One walk, in a z-up frame whose origin is its first camera. It can be sent to a loader's workers.
 
     Attributes:
         kind: "rgb", "latent", or "none" for a laser log.
         appearance_shape: ``(C, H, W)`` of the frames that are read.
-        depth_shape: ``(H', W')``.
+        colour_shape: ``(3, H'', W'')`` of the colour beside latents, else None.
+        depth_shape: ``(H', W')``. Unless ``has_depth``, depth is read as zeros.
         camera: On the depth's grid, with intrinsics ``[1, T, 3, 3]``.
-        world_from_camera: The reference poses ``[1, T]``, float64.
+        world_from_camera: The reference poses ``[1, T]``, float64. Unless ``has_poses``, identities.
         odom_from_camera: The recorded odometry if ``has_odometry``, else the reference poses.
-        has_reference: ``[T]``; false where a reference pose is only dead reckoning from the latest true one.
-        time_s: ``[1, T]``, float64, from the first frame; None if the recording has no clock.
-        recorded_from_world: Takes points back to the recording's own coordinates.
+        has_reference: ``[T]``; false where a reference pose is unknown, or only dead reckoning.
+        is_metric: False where lengths are in a unit that is not known, as after structure from motion.
+        time_s: ``[1, T]``, float64, from ``start_time_s``; None if the recording has no clock.
+        recorded_from_world: Takes points, once divided by ``scale``, back to the recording's own coordinates.
+        scale: What the recorded positions were multiplied by, to suit the depth. It is 1 in metric formats.
+        rows: ``[T]``, the frames' numbers among those that the reader found.
         dropped: How many frames were left out, by cause.
     """
 
-    def __init__(self, path: Path, source: Source, options: ReadOptions) -> None:
-        self.path, self.kind, self.notes, self._source = path, source.kind, source.notes, source
-        self.depth_scale = options.depth_scale or source.depth_scale
-        self.has_odometry = source.odom_from_camera is not None
-        odometry = source.world_from_camera if source.odom_from_camera is None else source.odom_from_camera
+    def __init__(self, path: Path, source: Source, options: ReadOptions, scale: float = 1.0) -> None:
+        self.path, self.kind, self.notes, self._source, self.scale = path, source.kind, source.notes, source, scale
+        recorded = [poses for poses in (source.world_from_camera, source.odom_from_camera) if poses is not None]
+        self.has_depth, self.has_poses = source.depth is not None, bool(recorded)
+        self.has_odometry, self.is_metric = source.odom_from_camera is not None, source.is_metric or self.has_depth
 
-        has_pose = is_known(source.world_from_camera) & is_known(odometry)
+        has_pose = np.all([np.ones(len(source), dtype=bool), *map(is_known, recorded)], 0)
         is_usable = has_pose if source.time_s is None else has_pose & (np.abs(source.time_s) < 1e20)
-        rows = self._rows = np.flatnonzero(is_usable)
+        rows = self.rows = np.flatnonzero(is_usable)
         causes = {"without a pose": int((~has_pose).sum()), "without a time": int(has_pose.sum()) - len(rows)}
         self.dropped = {cause: count for cause, count in {**source.dropped, **causes}.items() if count}
         if not len(rows):
             raise InputError(f"{self.summary()}; a recording needs frames with finite poses and times")
 
-        up = source.up if options.up is None else np.array(options.up, dtype=np.float64)
-        poses, frame = levelled(made_rigid(source.world_from_camera[rows], f"{path}: the pose", rows), up, path)
-        self.world_from_camera = self.odom_from_camera = PoseTW.from_matrix(torch.from_numpy(poses))[None]
-        self.recorded_from_world = PoseTW.from_matrix(torch.from_numpy(frame))
-        if self.has_odometry:
-            poses, _ = levelled(made_rigid(odometry[rows], f"{path}: the odometry", rows), up, path)
-            self.odom_from_camera = PoseTW.from_matrix(torch.from_numpy(poses))[None]
-        self.has_reference = torch.from_numpy(
-            (is_usable if source.has_reference is None else source.has_reference)[rows]
-        )
-        self.time_s = (
-            None if source.time_s is None else torch.from_numpy(source.time_s[rows] - source.time_s[rows[0]])[None]
+        self._level(recorded, source.up if options.up is None else np.array(options.up, dtype=np.float64))
+        has_reference = is_usable if source.has_reference is None else source.has_reference
+        self.has_reference = torch.from_numpy(has_reference[rows] & (source.world_from_camera is not None))
+        self.start_time_s = 0.0 if source.time_s is None else float(source.time_s[rows[0]])
+        self.time_s = None if source.time_s is None else torch.from_numpy(source.time_s[rows] - self.start_time_s)[None]
+
+        images = self._images = Rectifier(path, source, options)
+        self.camera = images.camera[torch.from_numpy(rows)][None]
+        self.depth_scale, self.depth_shape = images.depth_scale, images.depth_shape
+        colour = images.colour_shape and (3, *images.colour_shape)
+        self.colour_shape = colour if self.kind == "latent" else None
+        self.appearance_shape = (
+            (colour or (0, *self.depth_shape)) if source.features is None else source.features.shape[1:]
         )
 
-        self.appearance_shape, self.depth_shape = self._shapes(options.max_width)
-        self.camera = source.camera[torch.from_numpy(rows)][None].resized(*self.depth_shape[::-1])
-
-    def _shapes(self, max_width: int | None) -> tuple[tuple[int, ...], tuple[int, int]]:
-        (_, height, width), stored = self._source.depth.shape, self._source.appearance.shape[1:]
-        if self.kind != "rgb":  # latents and scans cannot be averaged, and their depth stays at least as fine
-            return stored, _narrowed(height, width, max(max_width or width, stored[-1]))
-        depth = _narrowed(height, width, max_width or width)
-        return (3, *(depth if stored[1] >= depth[1] else stored[:2])), depth
+    def _level(self, recorded: list[np.ndarray], up: np.ndarray | None) -> None:
+        if not recorded:
+            self.world_from_camera = self.odom_from_camera = PoseTW.identity(1, len(self), dtype=torch.float64)
+            self.recorded_from_world = PoseTW.identity(dtype=torch.float64)
+            return
+        names = ["pose", "odometry"] if self._source.world_from_camera is not None else ["odometry"]
+        rigid = [
+            made_rigid(poses[self.rows], f"{self.path}: the {name}", self.rows)
+            for poses, name in zip(recorded, names, strict=False)
+        ]
+        if up is None:
+            up = find_up(rigid[0])
+            if up[2] != 1:
+                self.notes += (f"up is taken to be [{', '.join(f'{x:.3g}' for x in up)}], as the cameras were held",)
+        (world, frame), (odometry, _) = (levelled(poses, up, self.path) for poses in (rigid[0], rigid[-1]))
+        for poses in (world, odometry):
+            poses[:, :3, 3] *= self.scale
+        self.world_from_camera, self.odom_from_camera, self.recorded_from_world = (
+            PoseTW.from_matrix(torch.from_numpy(poses)) for poses in (world[None], odometry[None], frame)
+        )
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __repr__(self) -> str:
         return f"Recording({self.summary()})"
@@ -93,28 +106,39 @@ class Recording:
         dropped = [f"dropped {sum(self.dropped.values())} ({causes})"] if causes else []
         return "; ".join([f"{self.path}: {len(self)} frames", *dropped, *self.notes])
 
+    def require(self, purpose: str, depth: bool = False) -> None:
+        """Refuse a recording that lacks the reference poses, or the ``depth``, that ``purpose`` needs."""
+        if not self.has_reference.any():
+            raise InputError(f"{self.path}: it has no reference poses, and {purpose} needs them; 'vin map' does not")
+        if depth and not self.has_depth:
+            raise InputError(
+                f"{self.path}: it has no depth, and {purpose} needs it; 'vin eval recall' and 'vin map' do not"
+            )
+
     def read(self, frames: FrameIndex = slice(None), dtype: torch.dtype = torch.float32) -> Episode:
         """The given frames, by default all, as an episode with a batch of one."""
-        index = self._index(frames)
-        has_confidence = self._source.depth_confidence is not None
-        numbers = math.prod(self.appearance_shape) + (1 + has_confidence) * math.prod(self.depth_shape)
-        self._check_fits(len(index), numbers * dtype.itemsize)
-        appearance = torch.empty(len(index), *self.appearance_shape, dtype=dtype)
-        confidence = torch.empty(len(index), *self.depth_shape, dtype=dtype) if has_confidence else None
+        index, geometry = self._index(frames), torch.promote_types(dtype, torch.float32)
+        shapes = {"appearance": self.appearance_shape, "depth": self.depth_shape}
+        shapes |= {"colour": self.colour_shape} if self.colour_shape else {}
+        shapes |= {} if self._source.depth_confidence is None else {"depth_confidence": self.depth_shape}
+        self._check_fits(len(index), sum(map(math.prod, shapes.values())) * dtype.itemsize)
+        images = {
+            name: torch.empty(1, len(index), *shape, dtype=geometry if name == "depth" else dtype)
+            for name, shape in shapes.items()
+        }
         for places, rows in self._blocks(index):
-            appearance[places] = torch.from_numpy(self._appearance(rows)).to(dtype)
-            if confidence is not None:
-                confidence[places] = torch.from_numpy(self._confidence(rows)).to(dtype)
-        geometry = torch.promote_types(dtype, torch.float32)
+            for name, block in self._decode(rows):
+                images[name][0, places] = torch.from_numpy(block).to(images[name].dtype)
         return Episode(
             self.kind,
-            appearance[None],
-            self.read_depth(index, geometry),
-            self.camera[:, index].to(geometry),
-            self.world_from_camera[:, index].to(geometry),
-            self.odom_from_camera[:, index].to(geometry),
-            depth_confidence=None if confidence is None else confidence[None],
+            camera=self.camera[:, index].to(geometry),
+            world_from_camera=self.world_from_camera[:, index].to(geometry),
+            odom_from_camera=self.odom_from_camera[:, index].to(geometry),
             time_s=None if self.time_s is None else self.time_s[:, index],
+            has_depth=self.has_depth,
+            has_odometry=self.has_poses,
+            has_reference=bool(self.has_reference.any()),
+            **images,
         )
 
     def read_depth(self, frames: FrameIndex = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
@@ -123,11 +147,18 @@ class Recording:
         self._check_fits(len(index), math.prod(self.depth_shape) * dtype.itemsize)
         depth = torch.empty(len(index), *self.depth_shape, dtype=dtype)
         for places, rows in self._blocks(index):
-            metres = sample_depth(self._source.depth[rows], *self.depth_shape, self.depth_scale)
-            if box := self._source.colour_box:
-                metres *= has_colour(box, self._source.appearance.shape[1:], *self.depth_shape)
-            depth[places] = torch.from_numpy(metres).to(dtype)
+            depth[places] = torch.from_numpy(self._images.depth(rows)[0]).to(dtype)
         return depth[None]
+
+    def _decode(self, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        depth, places = self._images.depth(rows)
+        yield "depth", depth
+        if self._source.colour is not None:
+            yield "appearance" if self.kind == "rgb" else "colour", self._images.colour(rows, places)
+        if self._source.features is not None:
+            yield "appearance", self._images.features(rows)
+        if self._source.depth_confidence is not None:
+            yield "depth_confidence", self._images.confidence(rows)
 
     def _index(self, frames: FrameIndex) -> Tensor:
         if not isinstance(frames, slice):
@@ -143,29 +174,7 @@ class Recording:
 
     def _blocks(self, index: Tensor) -> Iterator[tuple[Tensor, np.ndarray]]:
         """Places in the result and their rows in the source, in file order."""
-        stored = math.prod(self._source.appearance.shape[1:]) + math.prod(self._source.depth.shape[1:])
+        stacks = self._source.colour, self._source.features, self._source.depth
+        stored = sum(math.prod(stack.shape[1:]) for stack in stacks if stack is not None)
         for places in index.argsort().split(max(1, _BLOCK_NUMBERS // stored)) if len(index) else ():
-            yield places, self._rows[index[places].numpy()]
-
-    def _appearance(self, rows: np.ndarray) -> np.ndarray:
-        stored = self._source.appearance[rows]
-        if self.kind == "rgb":
-            colour = np.empty((len(rows), *self.appearance_shape), dtype=np.float32)
-            for result, image in zip(colour, stored, strict=True):
-                result[:] = average_colour(image, result.shape[1], result.shape[2], self._source.colour_box)
-            return np.divide(colour, 255, out=colour)
-        features = stored.astype(np.promote_types(stored.dtype, np.float32))
-        if not (is_finite := (np.abs(features) < 1e38).all((1, 2, 3))).all():
-            raise InputError(f"{self.path}: the features of frame {rows[is_finite.argmin()]} are not finite; mend them")
-        return features
-
-    def _confidence(self, rows: np.ndarray) -> np.ndarray:
-        assert self._source.depth_confidence is not None
-        stored = sample_nearest(self._source.depth_confidence[rows], *self.depth_shape)
-        confidence = np.nan_to_num(stored.astype(np.float64))
-        if confidence.min() < 0 or confidence.max() > 1:
-            raise InputError(
-                f"{self.path}: depth_confidence runs from {confidence.min():.3g} to {confidence.max():.3g}; "
-                "scale it to [0, 1]"
-            )
-        return confidence
+            yield places, self.rows[index[places].numpy()]

@@ -1,14 +1,14 @@
 """A recording as its format states it, before the conventions are applied."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from vin.data.episode import Appearance
-from vin.geometry import Camera
-
-Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels from the image's corner
+from vin.data.recordings.lenses import Lens
+from vin.geometry import Camera, PinholeCamera
 
 
 class Stack(Protocol):
@@ -20,19 +20,38 @@ class Stack(Protocol):
     def __getitem__(self, frames: np.ndarray, /) -> np.ndarray: ...
 
 
+class ColourCamera(NamedTuple):
+    """The camera that took the colour, where that is not the depth's."""
+
+    camera: PinholeCamera  # one for all frames, on any grid
+    colour_from_depth: np.ndarray  # [4, 4]
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
-    kind: Appearance
-    appearance: Stack  # uint8 [T, H, W, 3] for "rgb", else floats [T, C, H, W]
-    depth: Stack  # [T, H', W']
-    depth_scale: float  # stored units per metre
-    camera: Camera  # on the depth's grid; intrinsics are float64 [T, 3, 3]
-    world_from_camera: np.ndarray  # [T, 4, 4]; not finite where the pose is unknown
-    up: np.ndarray
+    """It has colour, features or depth, and depth or poses."""
+
+    camera: Camera  # the depth's, on any grid; intrinsics are float64 [T, 3, 3]
+    colour: Stack | None = None  # uint8 [T, H, W, 3]
+    features: Stack | None = None  # floats [T, C, h, w]
+    depth: Stack | None = None  # [T, H', W']
+    depth_scale: float = 1.0  # stored units per metre
+    depth_confidence: Stack | None = None
+    world_from_camera: np.ndarray | None = None  # [T, 4, 4]; not finite where the pose is unknown
     odom_from_camera: np.ndarray | None = None
     has_reference: np.ndarray | None = None
+    up: np.ndarray | None = None  # None where the format does not say
+    is_metric: bool = True  # false where the format leaves the unit of the positions open
+    states_size: bool = False  # whether the format says which size of image its intrinsics count pixels of
     time_s: np.ndarray | None = None
-    depth_confidence: Stack | None = None
-    colour_box: Box | None = None  # the depth's field of view in the colour image, if it is not the whole
+    lenses: Sequence[Lens | None] | None = None  # one for each frame
+    colour_camera: ColourCamera | None = None
     dropped: dict[str, int] = field(default_factory=dict)  # frames already left out, by cause
     notes: tuple[str, ...] = ()  # choices that the reader made for the user
+
+    @property
+    def kind(self) -> Appearance:
+        return "latent" if self.features is not None else "none" if self.colour is None else "rgb"
+
+    def __len__(self) -> int:
+        return next(stack.shape[0] for stack in (self.depth, self.features, self.colour) if stack is not None)

@@ -4,21 +4,24 @@ import re
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
-from vin.data.recordings.images import ImageFiles
-from vin.data.recordings.intrinsics import as_matrix, depth_camera, stated_intrinsics
+from vin.data.recordings.images import DELETED, ImageFiles, still_there
+from vin.data.recordings.intrinsics import as_matrix, frame_cameras, stated_intrinsics
+from vin.data.recordings.lenses import opencv_lens
 from vin.data.recordings.options import ReadOptions, check_limits
-from vin.data.recordings.poses import as_matrices
 from vin.data.recordings.source import Source
 from vin.data.recordings.text import OPENERS, parse_numbers, read_lines, read_table
+from vin.data.recordings.timing import pair, poses_at
 from vin.errors import InputError
 
 _UNITS_PER_METRE = 5000.0
-_LONGEST_POSE_GAP_S = 0.15  # a hand-held camera's motion is not smooth across more
 
-# The benchmark's published fx, fy, cx, cy, at 640 x 480.
-_FREIBURG = {"1": (517.3, 516.5, 318.6, 255.3), "2": (520.9, 521.0, 325.1, 249.7), "3": (535.4, 539.2, 320.1, 247.6)}
+# The benchmark's published fx, fy, cx, cy at 640 x 480, and k1, k2, p1, p2, k3.
+_FREIBURG = {
+    "1": ((517.3, 516.5, 318.6, 255.3), (0.2624, -0.9531, -0.0054, 0.0026, 1.1633)),
+    "2": ((520.9, 521.0, 325.1, 249.7), (0.2312, -0.7849, -0.0033, -0.0001, 0.9172)),
+    "3": ((535.4, 539.2, 320.1, 247.6), (0.0, 0.0, 0.0, 0.0, 0.0)),
+}
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -27,12 +30,6 @@ def _find(folder: Path, name: str) -> Path | None:
 
 def is_tum_folder(folder: Path) -> bool:
     return any(_find(folder, name) for name in ("rgb.txt", "depth.txt"))
-
-
-def _required(folder: Path, name: str) -> Path:
-    if path := _find(folder, name):
-        return path
-    raise InputError(f"{folder}: it has no {name}; a TUM folder needs rgb.txt, depth.txt and groundtruth.txt")
 
 
 def _read_list(path: Path) -> tuple[np.ndarray, list[Path]]:
@@ -48,89 +45,53 @@ def _read_list(path: Path) -> tuple[np.ndarray, list[Path]]:
     return np.array(times), list(images)
 
 
-def _nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    return np.searchsorted((times[1:] + times[:-1]) / 2, wanted)
-
-
-def _pair(colour_s: np.ndarray, depth_s: np.ndarray, tolerance_s: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each depth image goes to the closest of the colour images that it is nearest to."""
-    partner = _nearest(depth_s, colour_s)
-    gap = np.abs(depth_s[partner] - colour_s)
-    closest_first = np.argsort(gap, kind="stable")[: (gap <= tolerance_s).sum()]
-    depth, first = np.unique(partner[closest_first], return_index=True)
-    return closest_first[first], depth
-
-
-def _poses_at(path: Path, wanted_s: np.ndarray, tolerance_s: float) -> np.ndarray:
-    """Interpolated poses, NaN where the track has none."""
-    table = read_table(path, 8)
-    table = table[np.abs(table[:, 0]) < 1e20]
-    if not len(table):
-        raise InputError(f"{path}: no row has a time; rows need to read: time tx ty tz qx qy qz qw")
-    table = table[np.argsort(table[:, 0], kind="stable")]
-    known = (np.abs(table) < 1e20).all(1) & table[:, 4:].any(1)
-    table[~known, 1:] = [0, 0, 0, 0, 0, 0, 1]
-    times, positions, lengths = table[:, 0], table[:, 1:4], np.linalg.norm(table[:, 4:], axis=1)
-    if (is_wrong := np.abs(lengths - 1) > 0.02).any():
-        raise InputError(
-            f"{path}: the quaternion at time {times[is_wrong][0]} has length {lengths[is_wrong][0]:.3g}; "
-            "rows need to read: time tx ty tz qx qy qz qw"
-        )
-    near = _nearest(times, wanted_s)
-    if not (wanted_s[0] - tolerance_s <= times[-1] and times[0] <= wanted_s[-1] + tolerance_s):
-        raise InputError(
-            f"{path}: its times run from {times[0]:.3f} to {times[-1]:.3f}, the images' from {wanted_s[0]:.3f} to "
-            f"{wanted_s[-1]:.3f}; put both on one clock, in seconds"
-        )
-    far = (near + np.sign(wanted_s - times[near]).astype(int)).clip(0, len(times) - 1)
-    span = np.abs(times[far] - times[near])
-    is_bridged = known[far] & (span > 0) & (span <= _LONGEST_POSE_GAP_S)
-    gap = np.abs(wanted_s - times[near])
-    share = np.divide(gap, span, out=np.zeros_like(gap), where=is_bridged)[:, None]
-    start, end = Rotation.from_quat(table[near, 4:]), Rotation.from_quat(table[far, 4:])
-    rotations = start * Rotation.from_rotvec((start.inv() * end).as_rotvec() * share)
-    poses = as_matrices(rotations.as_matrix(), positions[near] + share * (positions[far] - positions[near]))
-    poses[~(known[near] & (is_bridged | (gap <= tolerance_s)))] = np.nan
-    return poses
-
-
-def _freiburg_intrinsics(folder: Path, depth: ImageFiles) -> np.ndarray:
+def _freiburg_camera(folder: Path, images: ImageFiles) -> tuple[tuple[float, ...], tuple[float, ...]]:
     names = f"{folder.absolute().name} {folder.resolve().name}".lower()
     match = re.search(r"(?:freiburg|(?<![a-z])fr)_?([123])(?!\d)", names)
-    _, height, width = depth.shape
+    width, height = images.size
     if match is None or width * 3 != height * 4:
         cause = f"its images are {width} x {height}, not 4:3" if match else "its name has no freiburg1, 2 or 3"
         raise InputError(f"{folder}: a TUM folder holds no intrinsics, and {cause}; set --intrinsics FX FY CX CY")
-    return as_matrix(*_FREIBURG[match[1]])
+    return _FREIBURG[match[1]]
 
 
 def open_tum_folder(folder: Path, options: ReadOptions) -> Source:
-    colour_list, depth_list, track = (_required(folder, f"{name}.txt") for name in ("rgb", "depth", "groundtruth"))
-    (colour_s, colour_paths), (depth_s, depth_paths) = _read_list(colour_list), _read_list(depth_list)
-    colour_rows, depth_rows = _pair(colour_s, depth_s, options.time_tolerance_s)
-    if not len(depth_rows):
+    colour_list, depth_list, track = (_find(folder, f"{name}.txt") for name in ("rgb", "depth", "groundtruth"))
+    if colour_list is None or not (depth_list or track):
         raise InputError(
-            f"{folder}: no time in rgb.txt is within {options.time_tolerance_s} s of one in depth.txt; "
-            "put both on one clock, in seconds, or raise --time_tolerance_s"
+            f"{folder}: it has no {'depth.txt' if colour_list else 'rgb.txt'}; a TUM folder needs rgb.txt, "
+            "and depth.txt or groundtruth.txt or both"
         )
-    colour_paths, depth_paths = [colour_paths[row] for row in colour_rows], [depth_paths[row] for row in depth_rows]
-    if missing := [path for path in colour_paths + depth_paths if not path.is_file()]:
-        raise InputError(
-            f"{missing[0]}: it is listed, but there is no such file ({len(missing)} missing in all); "
-            "restore the images or remove their lines"
-        )
-    colour, depth = ImageFiles(colour_paths, is_depth=False), ImageFiles(depth_paths, is_depth=True)
-    intrinsics, grids = stated_intrinsics(options), [depth.shape[:0:-1], colour.shape[2:0:-1]]
+    time_s, colour_paths = _read_list(colour_list)
+    streams, dropped = [colour_paths], {}
+    if depth_list:
+        depth_s, depth_paths = _read_list(depth_list)
+        colour_rows, depth_rows = pair(time_s, depth_s, options.time_tolerance_s)
+        if not len(depth_rows):
+            raise InputError(
+                f"{folder}: no time in rgb.txt is within {options.time_tolerance_s} s of one in depth.txt; "
+                "put both on one clock, in seconds, or raise --time_tolerance_s"
+            )
+        dropped = {"without depth": len(time_s) - len(colour_rows), "without colour": len(depth_s) - len(depth_rows)}
+        streams = [[colour_paths[row] for row in colour_rows], [depth_paths[row] for row in depth_rows]]
+        time_s = depth_s[depth_rows]
+    kept = still_there(*streams)
+    colour = ImageFiles([streams[0][row] for row in kept], "colour")
+    depth = ImageFiles([streams[1][row] for row in kept], "depth") if depth_list else None
+
+    intrinsics, lens, grids = stated_intrinsics(options), None, [images.size for images in (depth, colour) if images]
     if intrinsics is None:
-        intrinsics, grids = _freiburg_intrinsics(folder, depth), [(640, 480)]
+        pinhole, distortion = _freiburg_camera(folder, depth or colour)
+        intrinsics, lens, grids = as_matrix(*pinhole), opencv_lens(distortion), [(640, 480)]
     return Source(
-        kind="rgb",
-        appearance=colour,
+        camera=frame_cameras(intrinsics, len(kept), grids, folder),
+        colour=colour,
         depth=depth,
-        depth_scale=1.0 if depth.is_float else _UNITS_PER_METRE,
-        camera=depth_camera(intrinsics, depth, grids, folder),
-        world_from_camera=_poses_at(track, depth_s[depth_rows], options.time_tolerance_s),
-        up=np.array([0.0, 0.0, 1.0]),
-        time_s=depth_s[depth_rows],
-        dropped={"without depth": len(colour_s) - len(colour_rows), "without colour": len(depth_s) - len(depth_rows)},
+        depth_scale=1.0 if depth and depth.is_float else _UNITS_PER_METRE,
+        world_from_camera=poses_at(read_table(track, 8), time_s[kept], options.time_tolerance_s, track)
+        if track
+        else None,
+        time_s=time_s[kept],
+        lenses=[lens] * len(kept),
+        dropped=dropped | {DELETED: len(time_s) - len(kept)},
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 
 from vin.data.draws import Draws
 from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, check_range
-from vin.data.recordings import ReadOptions, Recording, open_recordings
+from vin.data.recordings import Recording, open_recordings
 from vin.data.worlds import PictureWalk, YardWalk, fresh_mazes, fresh_rooms
 from vin.errors import InputError
 from vin.exams.revisit.laser import LaserTask
@@ -109,8 +108,9 @@ def _generated_tasks(
 
 def _recordings(settings: Settings, device: torch.device) -> list[WorldBatch]:
     assert settings.data is not None
-    shared = {field.name: getattr(settings, field.name) for field in fields(ReadOptions) if field.name != "check"}
-    recordings = open_recordings(settings.data, ReadOptions(**shared, check=not settings.no_check))
+    recordings = open_recordings(settings.data, settings.read_options())
+    for recording in recordings:
+        recording.require("the revisit exam", depth=True)
     if len({(recording.kind, recording.appearance_shape[0]) for recording in recordings}) > 1:
         kinds = ", ".join(sorted({_describe(recording) for recording in recordings}))
         raise InputError(f"{settings.data}: it mixes {kinds}, whose scores cannot be averaged; give one kind at a time")

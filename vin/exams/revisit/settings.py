@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vin.data.draws import Stream
+from vin.data.recordings import ReadSettings
 from vin.data.worlds.yard import Scene
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ReadSettings):
     """One run of ``vin eval revisit``; its ``--help`` explains each. None takes the default of the kind of data."""
 
     memory: Sequence[str]
@@ -32,13 +33,5 @@ class Settings:
     size: int = 64
     path: str = "mixed"
     batch: int | None = None
-    reference: str | None = None
-    scans: str = "shared"
-    max_width: int = 160
-    intrinsics: Sequence[float] | None = None
-    depth_scale: float | None = None
-    up: Sequence[float] | None = None
-    time_tolerance_s: float = 0.02
-    no_check: bool = False
     no_controls: bool = False
     device: str = "auto"

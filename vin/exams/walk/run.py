@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from vin.data import Episode, ReadOptions, Recording, open_recording, worlds
+from vin.data import Episode, Recording, open_recording, worlds
 from vin.data.draws import Draws
 from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, add_depth_noise, check_range
+from vin.data.recordings import ReadSettings
 from vin.data.worlds.yard import Scene
 from vin.errors import InputError
 from vin.exams.report import Report
@@ -23,19 +23,15 @@ from vin.exams.walk.following import follow
 
 _MOST_PICTURES = 300
 _FLOOR_STEP, _SCAN_AHEAD = 0.3, 4.0  # metres: from scan to scan, and of path to the scan ahead
-_WIDEST = 160  # pixels
 
 
 @dataclass(frozen=True)
-class WalkSettings:
+class WalkSettings(ReadSettings):
     """``vin eval walk --help`` explains each."""
 
     memory: str
     world: str = "yard"
     data: str | None = None
-    reference: str | None = None
-    intrinsics: Sequence[float] | None = None
-    depth_scale: float | None = None
     noise: float | None = None
     depth_noise: float = 0.0
     seed: int = 0
@@ -64,8 +60,8 @@ def _generate(settings: WalkSettings) -> Episode:
 def _open(settings: WalkSettings) -> Walks:
     if settings.data is None:
         return Walks(add_depth_noise(_generate(settings), settings.depth_noise, settings.seed))
-    stated = {name: getattr(settings, name) for name in ("reference", "intrinsics", "depth_scale")}
-    recording = open_recording(settings.data, ReadOptions(max_width=_WIDEST, **stated))
+    recording = open_recording(settings.data, settings.read_options())
+    recording.require("drawing a walk", depth=True)
     if recording.kind == "none" and not recording.has_odometry and settings.noise is None:
         raise InputError(
             f"{recording.path}: it has no corrected poses to draw as the true path; give --reference LOG, "

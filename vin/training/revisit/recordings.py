@@ -50,6 +50,7 @@ class ClipSampler:
             if len(recording) < _LEAST_FRAMES:
                 raise InputError(f"{recording.path}: it has {len(recording)} frames; training needs {_LEAST_FRAMES}")
         for recording in (*self.training, *self.validation):
+            recording.require("training", depth=True)
             if _contents(recording) != _contents(found[0]):
                 raise InputError(
                     f"{recording.path}: it holds {_contents(recording)}, and {found[0].path} holds "
