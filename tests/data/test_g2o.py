@@ -25,11 +25,22 @@ def test_ids_are_ranked_and_yaw_comes_first(tmp_path, messy):
     assert graph.edges.information.tolist() == [[[[33, 2, 3], [2, 11, 1], [3, 1, 22]]]]
 
 
+def test_a_graph_in_space_keeps_the_cost_that_g2o_gives_it(tmp_path):
+    information = torch.eye(6).double() * torch.arange(1, 7) + 0.3
+    upper = " ".join(map(str, information[tuple(torch.triu_indices(6, 6))].tolist()))
+    vertices = "VERTEX_SE3:QUAT 0 0 0 0 0 0 0 1\nVERTEX_SE3:QUAT 1 1.1 2 2.8 0.01 0 -0.02 0.99975\nFIX 0 1\n"
+    (tmp_path / "graph.g2o").write_text(f"{vertices}EDGE_SE3:QUAT 0 1 1 2 3 0 0 0 1 {upper}\n")
+    graph, error = read_g2o(tmp_path / "graph.g2o"), torch.tensor([0.1, 0, -0.2, 0.01, 0, -0.02]).double()
+    chi2 = optimise_pose_graph(graph.poses, graph.edges, fixed=graph.fixed).chi2
+    assert chi2.item() == pytest.approx(float(error @ information @ error), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "no EDGE_SE2"),
         (EDGE + "EDGE_SE3:QUAT 0 1\n", "line 2.*EDGE_SE3"),
+        ("VERTEX_SE3:QUAT 0 1 2 3 0 0 0 0\n", "line 1.*quaternion"),
         ("EDGE_SE2 0 1 1 0 0\n", "needs 11"),
         (EDGE.replace("0.5", "nan"), "finite"),
         (EDGE.replace("22", "-22"), "line 1.*negative eigenvalue"),
