@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import grid_sample
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -24,3 +25,19 @@ def recording():
         return Path(folder) / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def papered_room():
+    """Renders the pictures and depth ``[T, ...]`` of a box, 4 x 3 x 5 m around the origin, with a mottled pattern."""
+    generator = torch.Generator().manual_seed(0)
+    patterns = [torch.rand(1, 3, side, side, side, generator=generator) for side in (12, 36)]
+
+    def render(camera, poses):
+        rays = poses[:, None, None].rotate(camera.unproject(torch.ones(camera.height, camera.width)))
+        origin = poses.t[:, None, None]
+        depth = ((torch.tensor([2, 1.5, 2.5]).copysign(rays) - origin) / rays).amin(-1)
+        points = (origin + depth[..., None] * rays)[None] / 2.6
+        return sum(grid_sample(x, points, align_corners=False) for x in patterns)[0].transpose(0, 1) / 2, depth
+
+    return render
