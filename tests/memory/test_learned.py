@@ -22,9 +22,7 @@ def strips(**settings):
 
 
 def pictures(**settings):
-    parts = {"decoder_widths": (8, 8), "sharpener_widths": (8,), "even_exposure": True, "track_colour": True}
-    parts |= {"retoucher_widths": (8,), "plain_share": 0.5}
-    return LearnedMemory(3, "rgb", matches=128, lmax=2, temper=True, **parts, **settings).double().eval()
+    return LearnedMemory(3, "rgb", matches=128, blender_widths=(8, 8), track_colour=True, **settings).double().eval()
 
 
 @pytest.fixture(scope="module")
@@ -163,30 +161,15 @@ def test_latents_with_finer_depth_come_back_under_autocast():
     assert view.appearance.shape == (1, 1, 16, 6, 8)
 
 
-@torch.no_grad()
-def test_even_exposure_keeps_a_wandering_gain_out_of_the_map():
-    poses, camera = PoseTW.identity(1, 3), PinholeCamera.from_fov(1, 16, 12)
-    colours = torch.tensor([0.5, 0.55, 0.55]).view(1, 3, 1, 1, 1).expand(1, 3, 3, 12, 16)
-    frames = Frames(colours, torch.full((1, 3, 12, 16), 1.0), camera, poses)
-
-    def stored(even):
-        memory = LearnedMemory(cell_size=0.05, trust_poses=True, chunk=2, even_exposure=even)
-        cells = memory.observe(None, frames).contents["cells"]
-        return cells["features"][cells.mask][:, :3].mean()
-
-    assert stored(False) == pytest.approx(0.533, abs=0.005)
-    assert 0.5 < stored(True) < 0.512
-
-
 @pytest.mark.parametrize("camera", [AngularCamera(1.0, 8), PinholeCamera.from_fov(1, 8, 5)])
-def test_the_sharpener_and_the_surface_head_take_latents_from_any_camera(camera):
-    memory = LearnedMemory(4, "latent", decoder_widths=(8,), surface_widths=(8, 8), sharpener_widths=(8, 8))
+def test_the_blender_and_the_surface_head_take_latents_from_any_camera(camera):
+    memory = LearnedMemory(4, "latent", decoder_widths=(8,), surface_widths=(8, 8), blender_widths=(8, 8))
     poses, depth = PoseTW.identity(1, 2), 2 + 0.1 * torch.rand(1, 2, 2 * camera.height - 1, 16)
     frames = Frames(torch.rand(1, 2, 4, camera.height, 8), depth, camera, poses)
     view = memory(frames, Queries(torch.tensor([[1]]), poses[:, :1])).view
     assert view.appearance.shape == (1, 1, 4, camera.height, 8)
     view.appearance.square().sum().backward()
-    assert memory.reader.sharpener.net.out.weight.grad.any() and memory.surface.net.out.weight.grad.any()
+    assert memory.reader.blend.blender.each.weight.grad.any() and memory.surface.net.out.weight.grad.any()
 
 
 @torch.no_grad()
@@ -239,16 +222,13 @@ def test_a_full_circle_has_no_seam():
         {"cell_size": 0},
         {"channels": 0},
         {"constant_heads": ["nose"]},
-        {"decoder_widths": []},
+        {"decoder_widths": [], "appearance": "labels"},
         {"pose_tolerance": -1},
         {"ranger_width": -1},
-        {"temper": True, "appearance": "latent"},
+        {"capacity": 0},
+        {"views": 1.5},
+        {"encoder": "resnet"},
         {"surface_widths": [0]},
-        {"sharpener_widths": [8], "samples": 2},
-        {"retoucher_widths": [8], "samples": 2},
-        {"plain_share": 1.5},
-        {"retoucher_widths": [8], "appearance": "latent"},
-        {"even_exposure": True, "appearance": "latent"},
     ],
 )
 def test_bad_settings_are_named(settings):

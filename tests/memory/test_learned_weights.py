@@ -145,7 +145,7 @@ def test_the_ranger_earns_its_place_among_chairs():
         error = memory(walk.frames(), walk.queries(after, after + 10)).view.depth - truth
         return (error.abs() < (0.02 * truth).clamp_min(0.1))[truth > 0].float().mean()
 
-    with_ranger, memory.reader.ranger = hits(), None
+    with_ranger, memory.reader.fused.ranger = hits(), None
     assert with_ranger > hits() + 0.01
 
 
@@ -161,14 +161,6 @@ def test_the_match_head_earns_its_place_among_chairs():
 
     with_head, memory.tracker.matcher.information.learned = error(), False
     assert with_head < 0.8 * error()
-
-
-def test_the_retoucher_earns_its_place():
-    walk = PictureWalk(frames=90, width=48, height=48, steps_per_lap=70)
-    questions = PictureTask(fresh_rooms(1, 1, walk, stream="validation"))
-    memory = load_memory("learned-rgbd", trust_poses=True)
-    with_it, memory.reader.retoucher = evaluate(memory, questions)[0].scores[0], None
-    assert with_it > evaluate(memory, questions)[0].scores[0] + 0.2
 
 
 @torch.no_grad()

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from vin.memory.learned.calibration import Calibration
 
 from vin.data.drift import add_drift
 from vin.data.worlds import PictureWalk, fresh_rooms
 from vin.geometry import PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory
 from vin.memory.learned import reading
-from vin.memory.learned.calibration import Calibration
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.unwarp import unwarp
 

@@ -101,13 +101,26 @@ class Memory(nn.Module):
 
     def predict(self, state: MemoryState, current_from_target: PoseLike, camera: Camera | None = None) -> View:
         """The views ``[B, Q]`` after the motions ``current_from_target`` ``[B, Q]``; ``[B]`` counts as ``[B, 1]``."""
+        return self._ask(state, current_from_target, camera).view
+
+    def retrieve(
+        self, state: MemoryState, current_from_target: PoseLike, k: int = 4, camera: Camera | None = None
+    ) -> Context:
+        """The ``k`` stored frames that best show each of the views that `predict` would give."""
+        if not isinstance(k, int) or k < 1:
+            raise ValueError(f"k: got {k!r}; it needs a number of frames, 1 or more")
+        context = self._ask(state, current_from_target, camera, k).context
+        assert context is not None
+        return context
+
+    def _ask(self, state: MemoryState, current_from_target: PoseLike, camera: Camera | None, context: int = 0) -> Step:
         motion = as_pose(current_from_target, "current_from_target")
         motion = motion[:, None] if len(motion.shape) == 1 else motion
         last, like = state.camera, state.pose.t
         appearance = like.new_zeros(len(like), 0, state.channels, last.height, last.width)
         nothing = Frames(appearance, appearance.sum(2), last[:, :0], state.pose[:, None][:, :0])
         after = torch.full(motion.shape, -1, device=motion.device)
-        return self(nothing, Queries(after, motion, camera), state).view
+        return self(nothing, Queries(after, motion, camera, context=context), state)
 
 
 def checked_call(

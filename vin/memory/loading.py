@@ -17,9 +17,10 @@ import torch
 from vin.errors import InputError
 from vin.memory.base import Memory
 from vin.memory.handwritten import HANDWRITTEN
+from vin.memory.migration.memories import upgrade_memory
 from vin.storage import load_versioned, save_versioned
 
-FORMAT, VERSION = "vin-memory", 4
+FORMAT, VERSION = "vin-memory", 5
 SHIPPED = Path(__file__).parents[1] / "weights"
 WEIGHTS_FILE, CHECKPOINT_FILE = "weights.pt", "last.ckpt"  # in a run's folder
 
@@ -139,6 +140,7 @@ def _read(path: Path, overrides: Mapping[str, Any]) -> Memory:
     for key, kind in (("class_path", str), ("settings", dict), ("weights", dict)):
         if not isinstance(saved.get(key), kind):
             raise InputError(f"{path}: it is damaged, and has no {key}")
+    saved = upgrade_memory(saved)
     memory = _construct(memory_class(saved["class_path"], trusted=False), saved["settings"] | overrides, path)
     try:
         memory.load_state_dict(saved["weights"])

@@ -17,7 +17,7 @@ from vin.storage import load_versioned, save_versioned
 
 Contents: TypeAlias = Mapping[str, Tensor | Table]
 
-_FORMAT, _VERSION = "vin-state", 4
+_FORMAT, _VERSION = "vin-state", 5
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
+from vin.geometry import PoseTW
 from vin.geometry.pose_graph import Edges
 from vin.modules.place_store import admit
 from vin.modules.table import Table, take_rows
@@ -42,6 +43,10 @@ class Atlas:
 
     def anchor(self, index: Tensor) -> Tensor:
         return take_rows(self.places["anchor"], index)
+
+    def map_from_place(self, index: Tensor) -> PoseTW:
+        anchor = self.anchor(index)
+        return PoseTW.from_yaw(anchor[..., 0], anchor[..., 1:])
 
     def near(self, radius: float) -> Tensor:
         """The places ``[B, P]`` that are known to line up with the current one."""

@@ -13,11 +13,10 @@ from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth_model import is_metric
 from vin.memory.learned.edges import link_step
 from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.snapshots import take_snapshots
 from vin.memory.learned.tracking import Track
 from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.modules.cells import measured_cells, move
-from vin.modules.table import take_rows
+from vin.modules.table import Table, take_rows
 
 if TYPE_CHECKING:
     from vin.memory.learned.memory import LearnedMemory
@@ -29,7 +28,7 @@ def commit(
     memory: LearnedMemory,
     before: Committed,
     chunk: Chunk,
-    odometry: PoseTW,
+    rows: Table,
     track: Track,
     items: Tensor,
     recognition: list[Tensor],
@@ -77,10 +76,10 @@ def commit(
 
     near = atlas.near(memory.local_radius)
     local = cells.mask & near.gather(1, cells["owner"])
-    cells, record = memory.writer(cells, local, chunk, poses, atlas.current, track.belief.record)
+    cells = memory.writer(cells, local, chunk, poses, atlas.current)
+    keyframes = memory.writer.keep(before.keyframes, atlas, rows.keep(chunk.mask), poses, chunk.camera)
     correction = before.correction
     if not memory.trust_poses:
-        correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(odometry)))
-    belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None], record=record)
-    snapshots = before.snapshots and take_snapshots(before.snapshots, atlas, near, chunk, poses)
-    return Committed(cells, atlas, poses[:, -1], correction, belief, snapshots).where(items, before)
+        correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(PoseTW(rows["odometry"][:, -1]))))
+    belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None])
+    return Committed(cells, atlas, poses[:, -1], correction, belief, keyframes).where(items, before)

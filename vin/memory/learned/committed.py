@@ -11,6 +11,7 @@ from torch import Tensor
 from vin.geometry import PoseTW, yaw_pose
 from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.chunk import level
+from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.odometry import Belief
 from vin.memory.state import Contents
 from vin.modules.cells import move
@@ -26,24 +27,24 @@ class Committed:
     pose: PoseTW  # [B], map-from-camera of the committed frame
     correction: Tensor  # [B, 4], map-from-home: the drift found so far
     belief: Belief
-    snapshots: Table | None = None
+    keyframes: Keyframes
 
     @classmethod
-    def empty(cls, cells: Table, descriptor: tuple[int, ...]) -> Committed:
+    def empty(cls, cells: Table, descriptor: tuple[int, ...], keyframes: Keyframes) -> Committed:
         like = cells["size"][:, 0]
         belief = Belief.empty(like)
-        return cls(cells, Atlas.empty(like, descriptor), PoseTW.identity(len(like)).to(like), belief.drift, belief)
+        return cls(
+            cells, Atlas.empty(like, descriptor), PoseTW.identity(len(like)).to(like), belief.drift, belief, keyframes
+        )
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
         stored: dict[str, Any] = dict(contents)
-        if not stored.keys() >= set(Belief._fields):  # earlier versions of the format lack some, and zeros suit them
-            stored = Belief.empty(stored["steps"])._asdict() | stored
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))
         pose = PoseTW(stored["pose"]).where(atlas.places.mask.any(1))
-        return cls(cells, atlas, pose, stored["correction"], belief, stored.get("snapshots"))
+        return cls(cells, atlas, pose, stored["correction"], belief, Keyframes.of(contents))
 
     @property
     def odometry(self) -> Tensor:
@@ -56,9 +57,8 @@ class Committed:
         if cells is None:
             cells = move(self.cells, take_rows(yaw_pose.invert(atlas.places["anchor"]), self.cells["owner"]))
         tables = {"places": atlas.places, "edges": atlas.edges, "cells": cells}
-        tables |= {} if self.snapshots is None else {"snapshots": self.snapshots}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction}
-        return {**tables, **tensors, **self.belief._asdict()}
+        return {**tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
 
     def where(self, items: Tensor, other: Committed) -> Committed:
         """This for ``items`` ``[B]``, and ``other`` for the rest."""
@@ -72,5 +72,5 @@ class Committed:
             self.pose.where(items, other.pose),
             self.correction.where(items[:, None], other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
-            self.snapshots,  # which are taken for those items alone
+            self.keyframes,  # which are taken for those items alone
         )

@@ -9,28 +9,28 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
-from vin.geometry import Camera, PinholeCamera, PoseTW, yaw_pose
+from vin.geometry import PoseTW
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, checked_call, collect, question_order, select
 from vin.memory.learned.chunk import Chunk, carry
 from vin.memory.learned.closure import Closer
 from vin.memory.learned.commit import commit
 from vin.memory.learned.committed import Committed
-from vin.memory.learned.depth_model import is_metric
-from vin.memory.learned.encoding import encode, find_home
+from vin.memory.learned.encode import Encoding, find_home
+from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
 from vin.memory.learned.odometry import OdometryModel
-from vin.memory.learned.reading import Reader
+from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder, decode_with
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.settings import HEADS, check_settings
-from vin.memory.learned.snapshots import no_snapshots
+from vin.memory.learned.settings import HEADS, EncodeSettings, ReadSettings, WriteSettings, resolved
 from vin.memory.learned.streaming import PostponedState, draft_of, quickly
 from vin.memory.learned.tracking import Matcher, Track, Tracker
-from vin.memory.learned.writing import Writer
-from vin.memory.records import Frames, Queries, View
+from vin.memory.learned.write import Writer
+from vin.memory.migration.states import upgrade_state
+from vin.memory.records import Context, Frames, Queries, View
 from vin.memory.state import MemoryState
 from vin.modules.cells import measured_cells
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
@@ -43,8 +43,20 @@ _RECOGNITION_WEIGHT = 0.01
 
 
 class MapPoints(NamedTuple):
-    points: Tensor  # [B, N, 3], in the frame of the state's pose
-    mask: Tensor  # [B, N]
+    """The committed cells ``[B, N]``, in the frame of the state's pose."""
+
+    points: Tensor  # [B, N, 3]
+    mask: Tensor
+    appearance: Tensor  # [B, N, C], colours or latents; no channels for labels, which only the decoder can read
+    normal: Tensor  # [B, N, 3]
+
+
+class Trajectory(NamedTuple):
+    """The keyframes ``[B, N]`` in the order of their frames, after all closures, in the frame of the state's pose."""
+
+    frame: Tensor
+    pose: PoseTW
+    mask: Tensor
 
 
 class LearnedMemory(Memory):
@@ -55,8 +67,16 @@ class LearnedMemory(Memory):
         appearance: ``labels`` (one-hot), ``rgb``, ``latent`` or ``none``.
         cell_size: Metres between cells; surfaces seen only from afar get coarser ones.
         trust_poses: Take the odometry as exact, with no tracking and no loop closure.
+        encoder: Your own module, from pictures ``[N, C, H, W]`` to the cells' ``[N, features, h, w]`` on any grid.
+        decoder: Your own module, from a read ``[N, C + features + 3, H, W]`` to its appearance ``[N, C, H, W]``. The
+            read is the blended appearance, the cells' learned features, log depth, coverage and uncertainty.
+        capacity: The most keyframes that are kept.
+        keyframe_spacing: Pixels of the working grid, by which a frame's view must differ from every keyframe's.
+        views: The keyframes that a read consults.
+        points: About the most points of a frame that are fused into cells.
+        blender_widths: The blender's channels at each scale. By default only colour and latents have one.
         features: Learned numbers per cell. Colour and latents are stored too, as they are.
-        decoder_widths: The decoder's channels at each of its scales.
+        decoder_widths: The same for the network that decodes cells. By default only labels and ranges have one.
         samples: Splatted samples per column.
         softness: The relative depth over which the read blends surfaces; more suits poses that fit loosely.
         lmax: The degree of the harmonics that record where a cell was seen from; 0 for none.
@@ -76,15 +96,10 @@ class LearnedMemory(Memory):
         pose_tolerance: Metres. Odometry that on average fits the map this closely, as a SLAM system's output does,
             is taken as it is; a radian counts as 3 m. With 0, every frame is tracked.
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
-        sharpener_widths: The same for the network that sharpens colour or latents from a finer splat.
-        even_exposure: Scale each RGB frame towards the map's colours before it is written.
         track_colour: Align RGB frames by their brightness as well as their depth.
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
         ranger_width: The width of the network that chooses where a scan's rays end; by default there is none.
-        temper: Where the map has foretold RGB frames badly, soften its views and follow the automatic exposure.
-        retoucher_widths: The channels at each scale of the network that consults RGB pictures kept along the way.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
-        plain_share: How far an RGB view falls back on the cells' own colours, where tracked frames fit the map loosely.
 
     >>> from vin.geometry import PinholeCamera
     >>> memory = LearnedMemory(channels=3, appearance="rgb", trust_poses=True)
@@ -100,8 +115,15 @@ class LearnedMemory(Memory):
         appearance: str = "rgb",
         cell_size: float = 0.05,
         trust_poses: bool = False,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+        capacity: int = 512,
+        keyframe_spacing: float = 0.5,
+        views: int = 6,
+        points: int = 1024,
+        blender_widths: Sequence[int] | None = None,
         features: int = 4,
-        decoder_widths: Sequence[int] = (32, 48, 64),
+        decoder_widths: Sequence[int] | None = None,
         samples: int = 1,
         softness: float = 0.02,
         lmax: int = 1,
@@ -118,65 +140,32 @@ class LearnedMemory(Memory):
         closure_overlap: float = 0.4,
         pose_tolerance: float = 0.0,
         surface_widths: Sequence[int] = (),
-        sharpener_widths: Sequence[int] = (),
-        even_exposure: bool = False,
         track_colour: bool = False,
         momentum: bool = False,
         ranger_width: int = 0,
-        temper: bool = False,
-        retoucher_widths: Sequence[int] = (),
         follow_curves: bool = False,
-        plain_share: float = 0.0,
     ) -> None:
+        settings = resolved(locals())
         super().__init__()
-        check_settings(self.settings)
         self.channels, self.appearance, self.trust_poses, self.chunk = channels, appearance, trust_poses, chunk
         # Trusted poses need no fresh map to track against, and no closure to line up with an old one.
         self.commit_motion, self.local_radius = (math.inf,) * 2 if trust_poses else (commit_motion, local_radius)
         self.place_spacing = place_spacing
         self.recognise, self.pose_graph = recognise, pose_graph
         learned = {name: name not in constant_heads for name in HEADS}
-        self.encoder = FeatureEncoder(channels, features, keep_input=appearance in ("rgb", "latent"))
-        self.measured_at = channels if self.encoder.keep_input else None
-        stored = self.encoder.out_channels
-        self.place_encoder = PlaceEncoder(stored, _DESCRIPTOR)
+        self.encoding = encoding = EncodeSettings.of(settings)
+        self.measured_at, inputs = encoding.measured_at, channels + (4 if encoding.keeps_appearance else 1)
+        self.encoder = FeatureEncoder(inputs, features, encoding.keeps_appearance) if encoder is None else encoder
+        self.place_encoder = PlaceEncoder(encoding.stored, _DESCRIPTOR)
         matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"], momentum)
         self.tracker = Tracker(
             matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour
         )
         self.step_edge = Head(3, 2, learned["edge"])
         self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
-        self.writer = Writer(
-            cell_size,
-            lmax,
-            erase,
-            even_exposure,
-            learned["write"],
-            learned["erase"],
-            self.measured_at,
-            ranger_width > 0,
-            bool(sharpener_widths or retoucher_widths or even_exposure or temper or plain_share),
-            follow_curves,
-        )
-        self.reader = Reader(
-            stored,
-            channels,
-            appearance,
-            self.measured_at,
-            cell_size,
-            lmax,
-            samples,
-            softness,
-            decoder_widths,
-            sharpener_widths,
-            retoucher_widths,
-            ranger_width,
-            temper,
-            plain_share,
-            follow_curves,
-            learned["shape"],
-        )
+        self.writer, self.reader = Writer(WriteSettings.of(settings)), Reader(ReadSettings.of(settings))
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
+        self.decoder = decoder
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
         state = draft_of(state) if frames.mask.shape[1] else state
@@ -195,7 +184,9 @@ class LearnedMemory(Memory):
         """With ``postpone``, frames that bring no commit only join the pending ones."""
         assert queries.camera is not None
         home = find_home(frames, state)
-        arriving = encode(self.encoder, self.surface, frames, home, state)
+        encode = Encoding(self.encoding, self.encoder, self.surface, self.writer.gate.constant.dtype)
+        state = upgrade_state(state, self.encoding)
+        arriving = encode(frames, home, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
             schedule = Schedule(
@@ -206,7 +197,7 @@ class LearnedMemory(Memory):
                 return Step(collect([], queries, state), replace(state, contents=queued), frames.odom_from_camera)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
-            believed, renderings = [], []
+            believed, renderings, contexts = [], [], []
             recognition: list[Tensor] = []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
@@ -218,28 +209,56 @@ class LearnedMemory(Memory):
                     slots, due = select(asked_in == index)
                     time = asked_at.gather(1, slots) * due
                     target = believed[-1].take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
-                    drawn = self._render(committed, chunk, track, time, target, queries.camera.take(slots))
-                    renderings.append((slots, due, drawn))
+                    scene = self._scene(committed, chunk, rows, track, int(time.max()))
+                    questions = Questions(target, queries.camera.take(slots).to(target.dtype), time)
+                    renderings.append((slots, due, self._scene_decoder.render(scene, questions)))
+                    contexts += [self.reader.context(scene, questions, queries.context)] if queries.context else []
                 if index in schedule.last_chunks:
                     rows = _tracked(rows, track)
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if commits:
-                    odometry, items = PoseTW(rows["odometry"][:, -1]), index < schedule.last_chunk
-                    committed = commit(self, committed, chunk, odometry, track, items, recognition)
+                    committed = commit(self, committed, chunk, rows, track, index < schedule.last_chunk, recognition)
             poses = carry(home, PoseTW.cat(believed, 1).take(schedule.moments).to(home.dtype))
             contents = committed.contents(None if schedule.chunks > 1 else state.contents.get("cells"))
 
-        view = self._decode(renderings, queries) if renderings else collect([], queries, state)
+        view, context = (
+            self._decode(renderings, contexts, queries) if renderings else (collect([], queries, state), None)
+        )
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
         contents = {**contents, "pending": pending.compact(1), "home": home}
-        return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses)
+        return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses, context=context)
 
     def map_points(self, state: MemoryState) -> MapPoints:
-        """Where the committed cells are."""
-        cells, home = Committed.of(state.contents).cells, state.contents["home"]
+        """The committed cells."""
+        committed, odom_from_map = self._committed(state)
+        cells, at_cells = committed.cells, odom_from_map[:, None]
+        normal = at_cells.rotate(nn.functional.normalize(cells["normal"], dim=-1))
+        return MapPoints(
+            at_cells.transform(cells["position"]), cells.mask, cells["features"][..., : self.measured_at or 0], normal
+        )
+
+    def trajectory(self, state: MemoryState) -> Trajectory:
+        """The path of the keyframes and of the frames since the last commit."""
+        committed, odom_from_map = self._committed(state)
+        keyframes, pending = committed.keyframes.table, state.contents["pending"]
+        assert isinstance(pending, Table)
+        columns = {"frame": keyframes["frame"], "pose": map_from_keyframes(keyframes, committed.atlas).tensor()}
+        path = Table(columns, keyframes.mask & (keyframes["frame"] >= 0)).append(pending)
+        path = path.take(path["frame"].argsort(dim=1)).compact()
+        pose = (odom_from_map[:, None] @ PoseTW(path["pose"])).where(path.mask)
+        return Trajectory(path["frame"].where(path.mask, -1), pose, path.mask)
+
+    def _committed(self, state: MemoryState) -> tuple[Committed, PoseTW]:
+        """And the transform from the map's frame to that of the state's pose."""
+        contents = upgrade_state(state, self.encoding).contents
+        home = contents["home"]
         assert isinstance(home, Tensor)
-        return MapPoints(yaw_pose.transform(home[:, None], cells["position"].to(home)), cells.mask)
+        return Committed.of(contents), PoseTW.from_yaw(home[:, 0], home[:, 1:])
+
+    @property
+    def _scene_decoder(self) -> SceneDecoder:
+        return self.decoder if isinstance(self.decoder, SceneDecoder) else self.reader
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
         pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))
@@ -249,10 +268,9 @@ class LearnedMemory(Memory):
         else:
             chunk = Chunk.of(pending, state.camera, self.measured_at)
             cells = self.writer.as_cells(chunk, PoseTW(pending["pose"]), state.frames_seen)
-            committed = Committed.empty(cells.map(lambda x: torch.zeros_like(x[:, :1])), (_VARIANTS, _DESCRIPTOR))
-        has_snapshots = self.reader.retoucher is not None and isinstance(state.camera, PinholeCamera)
-        snapshots = committed.snapshots or no_snapshots(pending["depth"]) if has_snapshots else None
-        return replace(committed, cells=self.writer.adopt(committed.cells), snapshots=snapshots), pending
+            cells = cells.map(lambda x: torch.zeros_like(x[:, :1]))
+            committed = Committed.empty(cells, (_VARIANTS, _DESCRIPTOR), Keyframes.empty(pending))
+        return replace(committed, cells=self.writer.adopt(committed.cells)), pending
 
     def _track_pending(self, weights: dict[str, Tensor], draft: MemoryState) -> MemoryState:
         pending, home = draft.contents["pending"], draft.contents["home"]
@@ -288,25 +306,34 @@ class LearnedMemory(Memory):
             measured_cells(cells, self.measured_at), chunk.warped(belief.warp), guess, committed.pose, belief, commits
         )
 
-    def _render(
-        self, committed: Committed, chunk: Chunk, track: Track, time: Tensor, target: PoseTW, camera: Camera
-    ) -> dict[str, Tensor]:
-        """Splat the committed cells and, for each question, the pending frames that it may know."""
-        cells, known = committed.cells, int(time.max())
-        birth = torch.zeros_like(cells["size"])
+    def _scene(self, committed: Committed, chunk: Chunk, rows: Table, track: Track, known: int) -> Scene:
+        """What is committed, and the first ``known`` of the pending frames."""
+        cells, keyframes, owner = committed.cells, committed.keyframes, committed.atlas.current
+        poses = map_from_keyframes(keyframes.table, committed.atlas).tensor()
+        cells = cells.update(birth=torch.zeros_like(cells["owner"]))
+        table = keyframes.table.update(pose=poses, birth=torch.zeros_like(keyframes.table["owner"]))
+        keyframes = replace(keyframes, table=table)
         if known:
-            scale = track.scale[:, :known, None] * ~is_metric(committed.belief)[:, None, None]
-            chunk = chunk[:, :known].scaled(scale.exp())
-            fresh = self.writer.as_cells(chunk, track.causal[:, :known], committed.atlas.current)
-            born = 1 + torch.arange(fresh.rows, device=time.device) // (fresh.rows // known)
-            cells, birth = cells.append(fresh), torch.cat([birth, born.to(birth).expand(len(birth), -1)], 1)
-        return self.reader.render(cells, birth, time.to(birth), target, camera.to(birth.dtype), committed)
+            birth = torch.arange(1, known + 1, device=owner.device).expand(len(owner), -1)
+            fresh = self.writer.as_cells(chunk[:, :known], track.causal[:, :known], owner)
+            cells = cells.append(fresh.update(birth=birth.repeat_interleave(fresh.rows // known, 1)))
+            latest = Keyframes.from_frames(rows.map(lambda x: x[:, :known]), owner, track.causal[:, :known])
+            keyframes = keyframes.followed_by(replace(latest, table=latest.table.update(birth=birth)))
+        return Scene(cells, keyframes, chunk.camera)
 
-    def _decode(self, renderings: list[tuple[Tensor, Tensor, dict[str, Tensor]]], queries: Queries) -> View:
+    def _decode(
+        self, renderings: list[tuple[Tensor, Tensor, dict[str, Tensor]]], contexts: list[Context], queries: Queries
+    ) -> tuple[View, Context | None]:
         slots, due, drawn = zip(*renderings, strict=True)
         order = question_order(slots, due, queries)
-        joined = {name: take_rows(torch.cat([x[name] for x in drawn], 1), order) for name in drawn[0]}
-        return self.reader(joined, queries.camera)
+
+        def joined(*parts: Tensor) -> Tensor:
+            return take_rows(torch.cat(parts, 1), order)
+
+        view = self._scene_decoder({name: joined(*(x[name] for x in drawn)) for name in drawn[0]}, queries.camera)
+        if self.decoder is not None and not isinstance(self.decoder, SceneDecoder):
+            view = decode_with(self.decoder, view, self.encoding.features)
+        return view, contexts[0].map(joined, *contexts[1:]) if contexts else None
 
 
 def _tracked(rows: Table, track: Track) -> Table:

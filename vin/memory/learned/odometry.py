@@ -39,11 +39,10 @@ class Belief(NamedTuple):
     exact: Tensor  # [B], 1 until that has once passed the tolerance
     pace: Tensor  # [B, 4, 9], the last step, and its error per standard deviation of that pose's and of its own
     swerve: Tensor  # [B, 4], the log of the change from one step to the next, over the first guess at it
-    record: Tensor  # [B, 4], sums that tell how well the map has foretold the pictures
 
     @classmethod
     def empty(cls, like: Tensor) -> Belief:
-        shapes = (4, 4), (4,), (2, 6), (), (4,), (), (), (), (4,), (), (4, 9), (4,), (4,)
+        shapes = (4, 4), (4,), (2, 6), (), (4,), (), (), (), (4,), (), (4, 9), (4,)
         return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
 
     def primed(self, sensor: Sensor) -> Belief:

@@ -1,46 +1,109 @@
-"""What `LearnedMemory` takes as settings."""
+"""What `LearnedMemory` takes as settings, and the part of them that each step gets."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from torch import nn
 
 from vin.errors import InputError
 from vin.modules.directions import check_basis
 
 HEADS = ("match", "odometry", "edge", "write", "erase", "shape")
 _APPEARANCES = ("labels", "rgb", "latent", "none")
-_LENGTHS = ("cell_size", "softness", "commit_motion", "place_spacing", "local_radius")
-_COUNTS = ("features", "samples", "chunk", "matches")
+_LENGTHS = ("cell_size", "softness", "commit_motion", "place_spacing", "local_radius", "keyframe_spacing")
+_COUNTS = ("features", "samples", "chunk", "matches", "points", "views", "capacity")
+_DECODER_WIDTHS, _BLENDER_WIDTHS = (32, 48, 64), (24, 32, 48)
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+@dataclass(frozen=True)
+class _Settings:
+    """Some of the memory's arguments, under the same names."""
+
+    channels: int
+    appearance: str
+    features: int
+    constant_heads: Sequence[str]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: settings[field.name] for field in fields(cls)})
+
+    @property
+    def keeps_appearance(self) -> bool:
+        """Colour and latents are stored as they are; labels only as learned features."""
+        return self.appearance in ("rgb", "latent")
+
+    @property
+    def measured_at(self) -> int | None:
+        """The cells' feature that tells measured depth from guessed, if there is one."""
+        return self.channels if self.keeps_appearance else None
+
+    @property
+    def stored(self) -> int:
+        """How many features a cell has."""
+        return (self.channels + 3) * self.keeps_appearance + self.features
+
+    def learns(self, head: str) -> bool:
+        return head not in self.constant_heads
+
+
+@dataclass(frozen=True)
+class EncodeSettings(_Settings):
+    points: int
+
+
+@dataclass(frozen=True)
+class WriteSettings(_Settings):
+    cell_size: float
+    lmax: int
+    erase: bool
+    follow_curves: bool
+    ranger_width: int
+    capacity: int
+    keyframe_spacing: float
+
+
+@dataclass(frozen=True)
+class ReadSettings(_Settings):
+    lmax: int
+    samples: int
+    softness: float
+    follow_curves: bool
+    ranger_width: int
+    views: int
+    decoder_widths: Sequence[int]
+    blender_widths: Sequence[int]
+
+
+def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked ``settings``, with the networks that suit the appearance where none are named."""
+    is_picture = settings["appearance"] in ("rgb", "latent")
+    suited = {"decoder_widths": () if is_picture else _DECODER_WIDTHS, "blender_widths": _BLENDER_WIDTHS * is_picture}
+    settings = {**settings, **{name: x for name, x in suited.items() if settings[name] is None}}
     if settings["appearance"] not in _APPEARANCES:
         raise InputError(f"appearance: got {settings['appearance']!r}; it needs one of {', '.join(_APPEARANCES)}")
     if (settings["channels"] > 0) == (settings["appearance"] == "none"):
         raise InputError(f"channels: got {settings['channels']}; it needs 0 exactly when appearance is 'none'")
     for name in (*_LENGTHS, *_COUNTS):
-        if not 0 < settings[name] < math.inf:
-            raise InputError(f"{name}: got {settings[name]}; it needs a positive number")
+        if not 0 < settings[name] < math.inf or (name in _COUNTS and settings[name] % 1):
+            raise InputError(f"{name}: got {settings[name]}; it needs a positive {'whole ' * (name in _COUNTS)}number")
     if unknown := set(settings["constant_heads"]) - set(HEADS):
         raise InputError(f"constant_heads: got {sorted(unknown)}; the heads are {', '.join(HEADS)}")
-    if not settings["decoder_widths"] or min(settings["decoder_widths"]) < 1:
-        raise InputError(f"decoder_widths: got {settings['decoder_widths']}; it needs one or more positive numbers")
-    for name in ("surface_widths", "sharpener_widths", "retoucher_widths"):
+    for name in ("surface_widths", "decoder_widths", "blender_widths"):
         if min(settings[name], default=1) < 1:
             raise InputError(f"{name}: got {settings[name]}; it needs positive numbers, or none")
-    if settings["sharpener_widths"] and (settings["appearance"] not in ("rgb", "latent") or settings["samples"] != 1):
-        raise InputError("sharpener_widths: a sharpener needs an appearance of rgb or latent, and samples of 1")
-    for name in ("retoucher_widths", "plain_share"):
-        if settings[name] and settings["samples"] != 1:
-            raise InputError(f"{name}: it needs samples of 1, and not {settings['samples']}")
-    for name in ("even_exposure", "track_colour", "temper", "retoucher_widths", "plain_share"):
-        if settings[name] and settings["appearance"] != "rgb":
-            raise InputError(f"{name}: it needs an appearance of rgb, and not {settings['appearance']}")
+    if not settings["decoder_widths"] and not (is_picture and settings["blender_widths"]):
+        raise InputError("decoder_widths: got none; only colour or latents with a blender can do without a decoder")
+    for name in ("encoder", "decoder"):
+        if not isinstance(settings[name], nn.Module | None):
+            raise InputError(f"{name}: got a {type(settings[name]).__name__}; it needs a torch.nn.Module, or None")
     if settings["ranger_width"] < 0:
         raise InputError(f"ranger_width: got {settings['ranger_width']}; it needs a positive number, or 0 for none")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
-    if not 0 <= settings["plain_share"] <= 1:
-        raise InputError(f"plain_share: got {settings['plain_share']}; it needs a share, in [0, 1]")
     if not 0 <= settings["pose_tolerance"] < math.inf:
         raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")
+    return settings

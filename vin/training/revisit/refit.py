@@ -16,14 +16,12 @@ from torch.utils.data import DataLoader
 
 from vin.errors import InputError
 from vin.geometry import Camera
-from vin.memory import LearnedMemory, View
+from vin.memory import LearnedMemory
 from vin.modules.ranger import range_loss
 from vin.training.revisit.data import Orders, RevisitData
 from vin.training.revisit.module import RevisitExperiment, build_part
 from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import CachedSettings, RefitSettings
-
-_PATCH = 32  # pixels; the sharpener looks at a few, and learns more from many small patches than from one picture
 
 
 @dataclass
@@ -40,7 +38,7 @@ class RefitExperiment(RevisitExperiment):
 
     model: LearnedMemory
     settings: CachedSettings
-    part, listened_to = "reader.decoder", "reader"
+    part, listened_to = "reader.fused.decoder", "reader"
 
     def __init__(self, data: RevisitData, **added: Any) -> None:
         super().__init__(data, build_part(data, self.part, **added))
@@ -70,7 +68,7 @@ class RefitExperiment(RevisitExperiment):
 
     def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
         """What to keep of a call to the module that is listened to, ``[N, ...]``."""
-        return (inputs[0]["image"].flatten(0, 1),) if self.listened_to == "reader" else inputs
+        return (inputs[0]["layers"].flatten(0, 1),) if self.listened_to == "reader" else inputs
 
     def stored(self, kept: tuple[Tensor, ...], batch: Batch) -> list[Tensor]:
         truths = batch.true_appearance.half(), batch.true_depth, batch.revisit
@@ -84,28 +82,12 @@ class RefitExperiment(RevisitExperiment):
 
     def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         rendered, appearance, depth, revisit = (x[index, None] for x in reads.batches[0])
-        view = self.model.reader({"image": rendered.float()}, reads.camera)
+        view = self.model.reader({"layers": rendered.float()}, reads.camera)
         return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
 
 
-class SharpenerExperiment(RefitExperiment):
-    part = listened_to = "reader.sharpener"
-
-    def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
-        *inputs, appearance, _, revisit = reads.batches[0]
-        top, left = (int(torch.randint(max(size - _PATCH, 0) + 1, ())) for size in revisit.shape[1:])
-        patches = (x[..., top : top + _PATCH, left : left + _PATCH][index] for x in (*inputs, appearance, revisit))
-        *inputs, appearance, revisit = patches
-        view = View(self.model.get_submodule(self.part)(*(x.float() for x in inputs))[:, None])
-        return dict(self.loss(reads.kind)(view, appearance[:, None].float(), revisit=revisit[:, None]).terms)
-
-
-class RetoucherExperiment(SharpenerExperiment):
-    part = listened_to = "reader.retoucher"
-
-
 class RangerExperiment(RefitExperiment):
-    part = listened_to = "reader.ranger"
+    part = listened_to = "reader.fused.ranger"
 
     def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, _, depth, _ = reads.batches[0]
@@ -117,10 +99,6 @@ class RangerExperiment(RefitExperiment):
 
 def refit_experiment(data: RevisitData, settings: RefitSettings) -> RefitExperiment:
     """For the part that ``settings`` name."""
-    if settings.sharpener_widths:
-        return SharpenerExperiment(data, sharpener_widths=settings.sharpener_widths)
-    if settings.retoucher_widths:
-        return RetoucherExperiment(data, retoucher_widths=settings.retoucher_widths)
     if settings.ranger_width:
         return RangerExperiment(data, ranger_width=settings.ranger_width)
     return RefitExperiment(data)

@@ -250,20 +250,10 @@ class RefitSettings(CachedSettings):
     """Train a learned memory's decoder alone, on reads that are rendered once.
 
     Args:
-        sharpener_widths: Train the sharpener in place of the decoder; a memory without one gets one of these widths.
-        retoucher_widths: The same for the retoucher.
-        ranger_width: The same for the ranger, whose step takes one ray from each of its reads.
+        ranger_width: Train the ranger in place of the decoder; a memory without one gets one of this width.
     """
 
-    sharpener_widths: list[int] = field(default_factory=list)
-    retoucher_widths: list[int] = field(default_factory=list)
     ranger_width: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        named = [name for name in ("sharpener_widths", "retoucher_widths", "ranger_width") if getattr(self, name)]
-        for name in named[1:]:
-            require(False, name, getattr(self, name), f"none beside {named[0]}, since one part is trained at a time")
 
 
 @dataclass

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vin.geometry import PoseTW
-from vin.memory.learned.calibration import Calibration, extend_record
+from vin.geometry import Camera, PoseTW
+from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.candidates import tally
+from vin.memory.learned.change import mark_changes
 from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.exposure import even_out
+from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
+from vin.memory.learned.selection import add_keyframes
+from vin.memory.learned.settings import WriteSettings
 from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixel, shortlist, sight
 from vin.modules.cells import add_rows, merge, view_harmonics, worth
 from vin.modules.head import Head
+from vin.modules.surface import pixel_angle
 from vin.modules.table import Table
 
 _HEAVIEST = 64.0  # sightings; older ones fade beyond it, so that a cell can follow a change
@@ -21,38 +25,35 @@ _MOST_TO_ERASE = 4.0  # rays; so that a cell seen for long goes as readily as an
 
 
 class Writer(nn.Module):
-    def __init__(
-        self,
-        cell_size: float,
-        lmax: int,
-        erase: bool,
-        even_exposure: bool,
-        learn_write: bool,
-        learn_erase: bool,
-        measured_at: int | None,
-        tallies: bool,
-        calibrates: bool,
-        follow_curves: bool,
-    ) -> None:
+    def __init__(self, settings: WriteSettings) -> None:
         super().__init__()
-        self.cell_size, self.lmax, self.erase, self.measured_at = cell_size, lmax, erase, measured_at
-        self.even_exposure, self.tallies, self.calibrates = even_exposure, tallies, calibrates
-        self.follow_curves = follow_curves
-        self.gate, self.evidence = Head(CUES, 2, learn_write, limit=2.0), Head(CUES, 1, learn_erase)
+        self.settings, self.cell_size, self.lmax = settings, settings.cell_size, settings.lmax
+        self.measured_at, self.tallies = settings.measured_at, settings.ranger_width > 0
+        self.gate = Head(CUES, 2, settings.learns("write"), limit=2.0)
+        self.evidence = Head(CUES, 1, settings.learns("erase"))
 
-    def forward(
-        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor, record: Tensor
-    ) -> tuple[Table, Tensor]:
-        """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones.
+    def keep(
+        self, keyframes: Keyframes, atlas: Atlas, frames: Table, map_from_camera: PoseTW, camera: Camera
+    ) -> Keyframes:
+        """Let ``frames``, whose last has just found its place, overrule stale keyframes and join the others."""
+        stored = map_from_keyframes(keyframes.table, atlas)
+        if self.settings.erase:
+            last = frames.map(lambda x: x[:, -1:])
+            keyframes = mark_changes(keyframes, last, map_from_camera[:, -1:].inverse() @ stored, camera)
+        within = atlas.map_from_place(atlas.current[:, None]).inverse() @ map_from_camera
+        pixel = pixel_angle(camera[:, -1:], within.t[:, -1:, 0]) * camera.width / frames["picture_depth"].shape[3]
+        return add_keyframes(
+            keyframes,
+            Keyframes.from_frames(frames, atlas.current, within),
+            PoseTW.cat([stored, map_from_camera], 1),
+            self.settings.keyframe_spacing * pixel.view(-1),
+            self.settings.capacity,
+        )
 
-        The ``record`` of how well the cells have foretold the frames comes back too, brought up to date.
-        """
+    def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
+        """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
-        if self.measured_at and self.calibrates:
-            record = extend_record(record, listed, sighting, chunk, self.measured_at)
-            if self.even_exposure:
-                sighting, chunk = even_out(listed, sighting, chunk, self.measured_at, Calibration.of(record).fit)
         cells = self._refine(cells, listed, sighting, map_from_camera, chunk.camera.height == 1)
         explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
@@ -61,7 +62,7 @@ class Writer(nn.Module):
         if self.tallies:
             total = cells["tally"].sum(-1, keepdim=True)
             cells = cells.update(tally=cells["tally"] * (_HEAVIEST / total.clamp_min(_HEAVIEST)))
-        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade), record
+        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade)
 
     def as_cells(self, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """One cell for each pixel that has depth, frame after frame."""
@@ -112,7 +113,7 @@ class Writer(nn.Module):
         towards_camera = (map_from_camera.t[:, :, None] - listed.position).detach()
         logit = 4 * (sighting.passed.clamp(-1, 2) - 1.25) + self.evidence(sighting.cues)[..., 0]
         normal = seen.normal @ map_from_camera.R.mT
-        if self.follow_curves and is_row:  # the normal that the pixel's circle has where the cell is
+        if self.settings.follow_curves and is_row:  # the normal that the pixel's circle has where the cell is
             normal = normal - seen.curvature[..., None] * (towards_camera + seen.point @ map_from_camera.R.mT)
         terms = [
             precision,
@@ -121,7 +122,7 @@ class Writer(nn.Module):
             precision * (seen.curvature[..., None] - listed.curvature),
             weight * view_harmonics(towards_camera, self.lmax),
             weight * (seen.features - listed.features),
-            torch.stack([logit.sigmoid() * sighting.valid * self.erase, sighting.agreement], -1),
+            torch.stack([logit.sigmoid() * sighting.valid * self.settings.erase, sighting.agreement], -1),
         ]
         sums = add_rows(torch.cat(terms, -1), listed.row, cells.rows).split([x.shape[-1] for x in terms], -1)
         precision, shift, tilt, bend, harmonics, change, rays = sums

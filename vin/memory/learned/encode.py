@@ -1,0 +1,122 @@
+"""Encode: frames become rows of the pending table, in the frame of the episode's first camera."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from vin.geometry import Camera, PinholeCamera, yaw_pose
+from vin.geometry.solver import full_precision
+from vin.memory.learned.change import thumbnails
+from vin.memory.learned.chunk import carry, level
+from vin.memory.learned.grids import Size, at_most, resize, resize_depth, size_of, strided, working_size
+from vin.memory.learned.settings import EncodeSettings
+from vin.memory.records import Frames, check_shape
+from vin.memory.state import MemoryState
+from vin.modules.encoder import FeatureEncoder
+from vin.modules.flying_pixels import land_flying_pixels
+from vin.modules.surface import estimate_surface, guess_missing
+from vin.modules.surface_head import SurfaceHead
+from vin.modules.table import Table
+
+_THUMBNAIL = 192  # pixels
+
+
+def find_home(frames: Frames, state: MemoryState) -> Tensor:
+    """Odometry-from-home, ``[B, 4]``. The map starts at the first camera, wherever the odometry's origin is."""
+    known, poses = state.contents.get("home"), frames.odom_from_camera
+    if isinstance(known, Tensor) and (poses.shape[1] == 0 or state.frames_seen.all()):
+        return known
+    first = level(poses.take(frames.mask.byte().argmax(1, keepdim=True))[:, 0]).detach()
+    return first if not isinstance(known, Tensor) else first.where((state.frames_seen == 0)[:, None], known)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Turns frames into rows of the pending table.
+
+    A row has the frame's pictures, and on the coarser point grid the surface and the features that cells are made
+    of. For colour and latents those features are the appearance, whether the depth was measured, how squarely the
+    surface faced the camera's axis and how bright the frame was; the learned ones come last.
+    """
+
+    settings: EncodeSettings
+    encoder: nn.Module
+    head: SurfaceHead | None
+    dtype: torch.dtype
+
+    def __call__(self, frames: Frames, home: Tensor, state: MemoryState) -> Table:
+        pending, channels = state.contents.get("pending"), self.settings.channels
+        if frames.mask.shape[1] == 0:
+            assert isinstance(pending, Table)
+            return pending.map(lambda x: x[:, :0])
+        if frames.appearance.shape[2] != channels:
+            raise ValueError(f"appearance: got {frames.appearance.shape[2]} channels; this memory has {channels}")
+        points, fine, thumbnail = self._grids(frames, pending)
+        picture, given = frames.appearance.to(self.dtype), frames.depth.to(self.dtype)
+        depth, camera = resize_depth(given, fine), frames.camera.to(self.dtype)
+        if size_of(given) < fine:  # the steps that enlarging leaves would look like flying pixels
+            depth = resize_depth(land_flying_pixels(given, frames.depth_camera), fine) if fine[0] > 1 else depth
+        elif fine[0] > 1:
+            depth = land_flying_pixels(depth, camera.resized(fine[1], fine[0]))
+        colour = picture if self.settings.appearance == "rgb" else frames.colour
+        odometry = carry(yaw_pose.invert(home.double()), frames.odom_from_camera.to(torch.float64)).tensor()
+        odometry = odometry.where(frames.mask[..., None], 0).to(self.dtype)
+        columns = {"odometry": odometry, "pose": odometry, "scale": torch.zeros_like(odometry[..., 0])}
+        columns["frame"] = (state.frames_seen[:, None] + frames.mask.cumsum(1) - 1) * frames.mask
+        columns |= {"picture": picture, "picture_depth": depth, "thumbnail": thumbnails(depth, colour, thumbnail)}
+        if colour is not None and colour is not picture:
+            columns["grey"] = resize(colour.to(self.dtype).mean(2), fine)
+        camera = camera.resized(points[1], points[0])
+        if isinstance(camera, PinholeCamera):
+            columns["intrinsics"] = camera.intrinsics
+        sharpest = depth if points[0] <= fine[0] and points[1] <= fine[1] else given
+        return Table(columns | self.points(picture, sharpest, frames.depth_confidence, camera), frames.mask)
+
+    def points(self, picture: Tensor, depth: Tensor, confidence: Tensor | None, camera: Camera) -> dict[str, Tensor]:
+        """The columns that cells are made of, on the grid of ``camera``, from images on any grids."""
+        size = camera.height, camera.width
+        depth = resize_depth(depth, size)
+        with full_precision(depth):
+            surface = estimate_surface(depth, camera)
+            if confidence is not None:
+                confidence = interpolate(confidence.detach().to(depth), size, mode="nearest-exact")
+                surface = surface._replace(noise=surface.noise / confidence.clamp(1e-3, 1).sqrt())
+            if self.head is not None:
+                surface = self.head(surface, picture, camera)
+            if self.settings.keeps_appearance:
+                surface = guess_missing(surface)
+        features = self._features(picture.flatten(0, 1), depth.detach().flatten(0, 1)[:, None], surface.normal)
+        return {**surface._asdict(), "features": features.movedim(1, -1).unflatten(0, depth.shape[:2])}
+
+    def _features(self, picture: Tensor, depth: Tensor, normal: Tensor) -> Tensor:
+        measured, size = (depth > 0).to(picture), size_of(depth)
+        if self.settings.keeps_appearance:
+            brightness = picture.mean((1, 2, 3), keepdim=True).expand_as(measured)
+            kept = [resize(picture, size), measured, -normal[..., 2].view_as(measured), brightness]
+            inputs = [*kept, (depth + 1 - measured).log() / 2]
+        else:
+            labels = interpolate(picture, size, mode="nearest-exact") if picture.shape[1] else measured[:, :0]
+            kept, inputs = [], [labels, measured]
+        learned = self.encoder(torch.cat(inputs, 1) if isinstance(self.encoder, FeatureEncoder) else picture)
+        check_shape("what the encoder gave", learned.shape, (len(picture), self.settings.features, "H", "W"))
+        return torch.cat([*kept, resize(learned.to(picture), size)], 1)
+
+    def _grids(self, frames: Frames, pending: Tensor | Table | None) -> tuple[Size, Size, Size]:
+        """Those of the points, of the keyframes' depth and of the thumbnails. An episode keeps the ones it began on."""
+        if isinstance(pending, Table):
+            has_colour = frames.colour is not None and self.settings.appearance != "rgb"
+            if has_colour != ("grey" in pending.columns):
+                raise ValueError("colour: give it with all the frames of an episode, or with none")
+            return size_of(pending["depth"]), size_of(pending["picture_depth"]), size_of(pending["thumbnail"])
+        picture, depth = size_of(frames.appearance), size_of(frames.depth)
+        finest = max(picture[0], depth[0]), max(picture[1], depth[1])
+        if self.settings.appearance == "latent":  # time and state follow the latents, however fine the depth is
+            finest = picture if frames.colour is None else size_of(frames.colour)
+            points = at_most(picture, self.settings.points)
+        else:
+            points = at_most(finest, self.settings.points)
+            finest = picture if self.settings.appearance == "rgb" else finest
+        fine = working_size(finest)
+        return points, fine, at_most(strided(fine, 3), _THUMBNAIL)

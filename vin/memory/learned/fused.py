@@ -1,0 +1,153 @@
+"""The fused candidate: the cells, splatted at the pose asked about and, if the memory has a network for it, decoded."""
+
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
+from vin.geometry.z_buffer import clearance, view_planes
+from vin.memory.learned.candidates import find_candidates
+from vin.memory.learned.settings import ReadSettings
+from vin.memory.learned.spheres import CUES, describe, meet, pool, weigh
+from vin.memory.records import View
+from vin.modules.cells import maturity, measured_cells
+from vin.modules.constants import constant
+from vin.modules.decoder import Layer, ViewDecoder
+from vin.modules.head import Head
+from vin.modules.ranger import Ranger
+from vin.modules.splat import Splat, splat
+from vin.modules.table import Table
+from vin.modules.unet import fill_holes
+
+_WIDE, _THIN = 0.7, 0.05  # radii in cell sizes
+_POOLED_COLUMNS = 2
+_RIM, _RIM_PIXELS = 5.0, 3  # cell sizes, and pixels beyond them, from a splat's centre to its rim
+_TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
+_FAR = 1e-3  # the inverse depth of a view of nothing
+
+
+class Fused(NamedTuple):
+    """Images ``[B, Q, ., h, w]`` of the cells."""
+
+    features: Tensor  # with the holes filled
+    inverse_depth: Tensor  # likewise
+    coverage: Tensor  # by cells whose depth was measured
+
+
+@torch.no_grad()
+def in_view(cells: Table, map_from_target: PoseTW, camera: Camera) -> Tensor:
+    """The cells ``[B, N]`` whose splats may touch some view. Most of a large map lies outside."""
+    if not isinstance(camera, PinholeCamera):
+        return cells.mask
+    shift = constant(((0, 0, _RIM_PIXELS), (0, 0, _RIM_PIXELS), (0, 0, 0)), camera.intrinsics)
+    wider = PinholeCamera(camera.intrinsics + shift, camera.width + 2 * _RIM_PIXELS, camera.height + 2 * _RIM_PIXELS)
+    within = clearance(view_planes(wider, map_from_target), pad(cells["position"], (0, 1), value=1.0)[:, None])
+    return within.amin(2).amax(1) > -_RIM * cells["size"]
+
+
+@torch.no_grad()
+def facing(cells: Table, map_from_target: PoseTW) -> Tensor:
+    """The cells ``[B, Q, N]`` that do not show their backs."""
+    position, normal = cells["position"], cells["normal"]
+    above = map_from_target.t @ normal.mT - (normal * position).sum(-1)[:, None]
+    return above > _TURNED_AWAY * torch.cdist(map_from_target.t, position)
+
+
+def splat_cells(
+    cells: Table, known: Tensor, measured_at: int | None, map_from_target: PoseTW, camera: Camera, softness: float
+) -> Fused:
+    """Draw the cells ``known`` ``[B, Q, N]`` to each view. Those of guessed depth hide nothing that was measured."""
+    measured, views = measured_cells(cells, measured_at).mask[:, None], known.shape[1]
+    twice = torch.arange(2 * views, device=known.device).expand(len(known), -1) % views
+    drawn = splat(
+        cells["position"],
+        cells["features"],
+        camera.take(twice),
+        map_from_target.take(twice),
+        opacity=0.9,
+        radius=_WIDE * cells["size"],
+        softness=softness,
+        mask=torch.cat([known & measured & facing(cells, map_from_target), known & ~measured], 1),
+    )
+    coverage = drawn.coverage[:, :, None]
+    front, back = torch.cat([drawn.features, coverage / _depth(drawn)[:, :, None], coverage], 2).split(views, 1)
+    both = (front + (1 - front[:, :, -1:]) * back).flatten(0, 1)
+    filled = fill_holes(both[:, :-1], both[:, -1:]).unflatten(0, (-1, views))
+    return Fused(filled[:, :, :-1], filled[:, :, -1:].clamp_min(_FAR), front[:, :, -1:])
+
+
+class CellDecoder(nn.Module):
+    """Splats a wide layer that closes surfaces and a thin one that keeps their outlines, and decodes them.
+
+    Cells whose depth was guessed, as feature ``measured_at`` tells, get a third, so that they hide nothing measured.
+    """
+
+    def __init__(self, settings: ReadSettings) -> None:
+        super().__init__()
+        self.features, self.measured_at, self.lmax = settings.stored, settings.measured_at, settings.lmax
+        self.samples, self.softness, self.follow_curves = settings.samples, settings.softness, settings.follow_curves
+        self.layers, labels = 2 if self.measured_at is None else 3, settings.appearance == "labels"
+        self.shape = Head(5, 3, settings.learns("shape"))
+        self.decoder = ViewDecoder(
+            self.features, CUES, self.layers, settings.channels, labels, self.samples, settings.decoder_widths
+        )
+        self.ranger = Ranger(settings.ranger_width) if settings.ranger_width else None
+
+    def render(self, cells: Table, known: Tensor, map_from_target: PoseTW, camera: Camera) -> dict[str, Tensor]:
+        """What `forward` decodes, of the cells ``known`` ``[B, Q, N]`` to each view."""
+        sampled, features = camera.resized(camera.width * self.samples, camera.height), cells["features"]
+        size, measured = cells["size"].where(cells.mask, 1.0), measured_cells(cells, self.measured_at).mask[:, None]
+        opacity, radius = self._shape(cells, camera.height == 1)
+        shown = known & measured & facing(cells, map_from_target)
+        draw = partial(splat, cells["position"], camera=sampled, world_from_camera=map_from_target)
+        draw = partial(draw, softness=self.softness, opacity=opacity[..., 0], radius=radius)
+
+        spheres, pools = describe(cells), self.follow_curves and camera.height == 1
+        wide = draw(torch.cat([features, weigh(spheres, cells) if pools else spheres], -1), mask=shown)
+        others = [draw(features, opacity=opacity[..., 1], radius=size * _THIN, mask=known & measured)]
+        if self.measured_at is not None:
+            others.append(draw(features, mask=known & ~measured))
+
+        coverage = wide.coverage[:, :, None]
+        described = (wide.features[:, :, self.features :] / coverage.clamp_min(1e-6)).movedim(2, -1)
+        described = pool(described, _depth(wide), _POOLED_COLUMNS * self.samples) if pools else described
+        depth, hit, cues = meet(described, _depth(wide), map_from_target, sampled, self.lmax)
+        kept = hit[:, :, None] if camera.height == 1 else 1.0
+        layers = [Layer.of(wide.features[:, :, : self.features] * kept, depth[:, :, None], coverage)]
+        layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
+        drawn = {"layers": torch.cat([*chain(*layers), cues * coverage], 2)}
+        if self.ranger is not None and isinstance(camera, AngularCamera):
+            drawn["candidates"] = find_candidates(cells, shown, map_from_target, camera, self.lmax)
+        return drawn
+
+    def _shape(self, cells: Table, one_row: bool) -> tuple[Tensor, Tensor]:
+        """Each cell's opacity in the wide and the thin layer, and its radius in the wide one."""
+        weight, size, precision = (cells[name].where(cells.mask, 1.0) for name in ("weight", "size", "precision"))
+        doubt, sharpness = cells["free"] / weight.clamp_max(4).add(1), (precision / weight * size**2).log() / 6
+        cues = [maturity(weight), doubt, (size * 10).log(), sharpness, cells["normal"].norm(dim=-1)]
+        shape = self.shape(torch.stack(cues, -1))
+        radius = size * _WIDE * (shape[..., 2] / 4).exp()
+        if one_row:  # a row's curvature is all there is, so a rounded surface can be drawn wide and trimmed
+            radius = radius * (1 + (4 * size * cells["curvature"][..., 0].detach()).clamp(0, 0.8))
+        return torch.sigmoid(2 + shape[..., :2] - 5 * doubt[..., None]), radius
+
+    def forward(self, drawn: dict[str, Tensor], wraps: bool) -> View:
+        """With ``wraps``, the last column is the first one's neighbour."""
+        rendered = drawn["layers"]
+        *parts, cues = rendered.flatten(0, 1).split([self.features, 1, 1] * self.layers + [CUES], 1)
+        decoded = self.decoder([Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)], cues, wraps)
+        features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (parts[0], parts[2][:, 0]))
+        depth = decoded.depth
+        if self.ranger is not None and "candidates" in drawn:
+            doubts = torch.stack([decoded.uncertainty.detach(), coverage], -1)
+            depth = self.ranger(depth, doubts, drawn["candidates"].flatten(0, 1)[:, None]).likeliest()
+        view = View(decoded.appearance, depth, coverage, decoded.uncertainty, features)
+        return view.map(lambda x: x.unflatten(0, rendered.shape[:2]))
+
+
+def _depth(layer: Splat) -> Tensor:
+    return (layer.depth / layer.coverage.clamp_min(1e-6)).clamp_min(1e-2)

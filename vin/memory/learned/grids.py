@@ -1,0 +1,62 @@
+"""The pixel grids that the method works on. Only the pictures are kept at their full size."""
+
+import math
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+Size: TypeAlias = tuple[int, int]  # height and width
+
+_WHOLE, _HALVED = 6144, 49152  # pixels, up to which geometry is worked out on the picture's grid, or on half of it
+_SAME_SURFACE = 0.05  # of the depth
+
+
+def size_of(images: Tensor) -> Size:
+    return images.shape[-2], images.shape[-1]
+
+
+def strided(size: Size, stride: int) -> Size:
+    return math.ceil(size[0] / stride), math.ceil(size[1] / stride)
+
+
+def at_most(size: Size, pixels: int) -> Size:
+    """``size`` divided by the least whole number that leaves about so many ``pixels``."""
+    excess = size[0] * size[1] / pixels
+    return strided(size, math.ceil(excess if size[0] == 1 else math.sqrt(excess)))
+
+
+def working_size(picture: Size) -> Size:
+    """The grid of a keyframe's depth, and of the blender. Both vary more smoothly than the picture."""
+    pixels = picture[0] * picture[1]
+    return strided(picture, 1 if pixels <= _WHOLE else 2 if pixels <= _HALVED else 4)
+
+
+def like(shape: Size, pixels: Size) -> Size:
+    """A grid with the proportions of ``shape``, and about as many pixels as the grid ``pixels``."""
+    if shape[0] == 1:
+        return 1, pixels[1]
+    scale = math.sqrt(pixels[0] * pixels[1] / (shape[0] * shape[1]))
+    return max(round(shape[0] * scale), 1), max(round(shape[1] * scale), 1)
+
+
+def resize(images: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
+    """``images`` ``[..., H, W]`` on another grid over the same field of view, without aliasing."""
+    (height, width), leading = size_of(images), images.shape[:-2]
+    if (height, width) == size or images.numel() == 0:
+        return images.reshape(*leading, *size)
+    planes = images.reshape(1, -1, height, width)
+    if height % size[0] == 0 and width % size[1] == 0:
+        return torch.nn.functional.avg_pool2d(planes, (height // size[0], width // size[1])).view(*leading, *size)
+    shrinks = size[0] < height or size[1] < width
+    return interpolate(planes, size, mode=mode, antialias=shrinks).reshape(*leading, *size)
+
+
+def resize_depth(depth: Tensor, size: Size) -> Tensor:
+    """``depth`` ``[..., H, W]`` on another grid. It is interpolated within a surface, and never across an edge."""
+    if size_of(depth) == size or depth.numel() == 0:
+        return depth.reshape(*depth.shape[:-2], *size)
+    planes = depth.reshape(1, -1, *size_of(depth))
+    nearest, smooth = (interpolate(planes, size, mode=mode) for mode in ("nearest-exact", "bilinear"))
+    return smooth.where((smooth - nearest).abs() < _SAME_SURFACE * nearest, nearest).reshape(*depth.shape[:-2], *size)

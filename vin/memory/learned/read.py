@@ -1,0 +1,187 @@
+"""Read: the cells are splatted, the retrieved keyframes are warped, and one network blends them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
+from vin.memory.learned.blend import PictureBlender, prepare
+from vin.memory.learned.change import freshness
+from vin.memory.learned.fused import CellDecoder, Fused, in_view, splat_cells
+from vin.memory.learned.grids import Size, like, resize, resize_depth, size_of, working_size
+from vin.memory.learned.keyframes import Keyframes, cameras_of
+from vin.memory.learned.retrieve import Retrieved, Retriever
+from vin.memory.learned.settings import ReadSettings
+from vin.memory.learned.warp import Sources, refine, sample
+from vin.memory.records import Context, View, check_shape
+from vin.modules.table import Table, align, take_rows
+
+
+class Scene(NamedTuple):
+    """All that a read may draw on, in the map's frame. The pending frames follow the committed rows of both tables.
+
+    Each row's ``birth`` is the time from which a question may use it.
+    """
+
+    cells: Table
+    keyframes: Keyframes
+    camera: Camera  # of the kind that took the keyframes, on the grid of their intrinsics
+
+
+class Questions(NamedTuple):
+    """Views ``[B, Q]`` of a scene."""
+
+    map_from_target: PoseTW
+    camera: Camera
+    time: Tensor
+
+    def knows(self, rows: Table) -> Tensor:
+        """The rows ``[B, Q, N]`` that each may use."""
+        return rows.mask[:, None] & (rows["birth"][:, None] <= self.time[..., None])
+
+
+class SceneDecoder(nn.Module):
+    """Answers questions in two steps, since a scene changes at each commit and a network is best run once a call."""
+
+    def render(self, scene: Scene, questions: Questions) -> dict[str, Tensor]:
+        """Named tensors ``[B, Q, ...]``, whose other axes are the same for any scene."""
+        raise NotImplementedError
+
+    def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
+        """The views, from what `render` gave for all the questions of a call."""
+        raise NotImplementedError
+
+
+class _Consulted(NamedTuple):
+    """The keyframes of views whose two batch axes are flattened."""
+
+    retrieved: Retrieved
+    rows: Table
+    sources: Sources
+    log_prob: Tensor
+
+
+class Reader(SceneDecoder):
+    """Without a blender the fused candidate is the answer, and keyframes serve only as context."""
+
+    def __init__(self, settings: ReadSettings) -> None:
+        super().__init__()
+        self.channels, self.is_colour, self.learned = settings.channels, settings.appearance == "rgb", settings.features
+        self.measured_at, self.softness, self.views = settings.measured_at, settings.softness, settings.views
+        self.fused = CellDecoder(settings) if settings.decoder_widths else None
+        self.retriever, self.blend = Retriever().requires_grad_(bool(settings.blender_widths)), None
+        if settings.blender_widths:
+            self.blend = PictureBlender(self.channels, self.learned, settings.appearance, settings.blender_widths)
+
+    def render(self, scene: Scene, questions: Questions) -> dict[str, Tensor]:
+        drawn: dict[str, Tensor] = {}
+        cells = _in_view(scene, questions)
+        if self.fused is not None:
+            drawn = self.fused.render(cells, questions.knows(cells), questions.map_from_target, questions.camera)
+        if self.blend is None:
+            return drawn
+        fused = self._splat(cells, scene, questions)
+        retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, self.views)
+        features, inverse_depth, coverage = (x.flatten(0, 1) for x in fused)
+        prior = log_prob.detach().exp()
+        inverse_depth = sources.vote(prior, inverse_depth, coverage)
+        appearance = features[:, : self.channels]
+        if self.fused is not None:
+            appearance = self.fused(drawn, _wraps(questions.camera)).appearance.flatten(0, 1)
+        drawn = prepare(sources, rows["picture"], prior[:, :-1], inverse_depth, appearance, coverage, self.is_colour)
+        drawn |= {"retrieval": retrieved.cues, "retrieved": retrieved.mask, "features": features * coverage}
+        return {name: x.unflatten(0, questions.time.shape) for name, x in drawn.items()}
+
+    def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
+        if self.blend is None:
+            assert self.fused is not None
+            return self.fused(drawn, _wraps(camera))
+        shape, size = drawn["depth"].shape[:2], (camera.height, camera.width)
+        drawn = {name: x.flatten(0, 1) for name, x in drawn.items()}
+        drawn["learned"] = resize(drawn["features"][:, -self.learned :], size_of(drawn["depth"]))
+        log_prob = self.retriever(drawn["retrieval"], drawn["retrieved"])
+        appearance, uncertainty = self.blend(drawn, log_prob, like(size, size_of(drawn["pictures"])))
+        appearance = resize(appearance, size, "bicubic" if self.is_colour else "bilinear")
+        view = View(
+            appearance.clamp(0, 1) if self.is_colour and not self.training else appearance,
+            resize_depth(drawn["depth"], size),
+            *(resize(x, size) for x in (drawn["coverage"], uncertainty, drawn["features"])),
+        )
+        return view.map(lambda x: x.unflatten(0, shape))
+
+    def context(self, scene: Scene, questions: Questions, count: int) -> Context:
+        """The ``count`` keyframes that show each view best, warped into it."""
+        fused, size = self._splat(_in_view(scene, questions), scene, questions), _size(questions.camera)
+        retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, max(count, self.views))
+        inverse_depth = sources.vote(
+            log_prob.detach().exp(), fused.inverse_depth.flatten(0, 1), fused.coverage.flatten(0, 1)
+        )
+        landing = sources.land(inverse_depth)
+        visible = sources.sight(landing, inverse_depth).visible[:, :count, 0]
+        position = refine(landing.position[:, :count], max(size, like(size, scene.keyframes.size("picture"))))
+        inside = (position.abs().amax(2, keepdim=True) <= 1) & retrieved.mask[:, :count, None, None, None]
+        warped = sample(rows["picture"][:, :count], position, "bicubic" if self.is_colour else "bilinear") * inside
+        exists = retrieved.mask[:, :count]
+        log_prob = self.retriever(retrieved.cues[:, :count], exists)[:, :-1]
+        order = log_prob.argsort(dim=1, descending=True, stable=True)
+        context = Context(
+            rows["frame"][:, :count].where(exists, -1),
+            sources.from_view[:, :count].inverse().where(exists),
+            resize(warped.clamp(0, 1) if self.is_colour else warped, size),
+            resize(visible, size),
+            log_prob,
+        )
+        return context.map(lambda x: take_rows(x, order).unflatten(0, questions.time.shape))
+
+    def _splat(self, cells: Table, scene: Scene, questions: Questions) -> Fused:
+        height, width = like(_size(questions.camera), _size(scene.camera))
+        camera, known = questions.camera.resized(width, height), questions.knows(cells)
+        return splat_cells(cells, known, self.measured_at, questions.map_from_target, camera, self.softness)
+
+    def _consult(self, scene: Scene, questions: Questions, fused: Fused, count: int) -> _Consulted:
+        table, camera = scene.keyframes.table, questions.camera
+        from_view = PoseTW(table["pose"]).inverse()[:, None] @ questions.map_from_target[:, :, None]
+        known, inverse_depth = questions.knows(table), fused.inverse_depth[:, :, 0]
+        retrieved = self.retriever.choose(table, known, from_view, scene.camera, inverse_depth, camera, count)
+        # What fills an unused slot must not depend on the frames that a question may not know.
+        rows = scene.keyframes.take(retrieved.row, "picture", "picture_depth").keep(retrieved.mask)
+        rows = rows.map(lambda x: x.where(align(retrieved.mask, x), x.new_zeros(())).flatten(0, 1))
+        from_view = PoseTW(from_view.tensor().take_along_dim(retrieved.row[..., None], 2)).where(retrieved.mask)
+        retrieved = Retrieved(*((x * align(retrieved.mask, x)).flatten(0, 1) for x in retrieved))
+
+        height, width = like(_size(camera), working_size(scene.keyframes.size("picture")))
+        if isinstance(camera, PinholeCamera):
+            camera = PinholeCamera(camera.intrinsics.flatten(0, 1)[:, None], camera.width, camera.height)
+        depth = rows["picture_depth"]
+        sources = Sources(
+            depth,
+            resize(freshness(rows["stale"]), size_of(depth)) * rows.mask[..., None, None],
+            cameras_of(rows, scene.camera, size_of(depth)),
+            from_view.reshape(-1, count),
+            camera.resized(width, height),
+        )
+        return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
+
+
+def decode_with(decoder: nn.Module, view: View, learned: int) -> View:
+    """``view``, with the appearance that a user's ``decoder`` makes of it."""
+    assert not (view.features is None or view.depth is None or view.coverage is None or view.uncertainty is None)
+    images = torch.stack([view.depth.log(), view.coverage, view.uncertainty], 2)
+    read = torch.cat([view.appearance, view.features[:, :, -learned:], images], 2).flatten(0, 1)
+    appearance = decoder(read)
+    check_shape("what the decoder gave", appearance.shape, view.appearance.flatten(0, 1).shape)
+    return replace(view, appearance=appearance.unflatten(0, view.appearance.shape[:2]))
+
+
+def _in_view(scene: Scene, questions: Questions) -> Table:
+    return scene.cells.keep(in_view(scene.cells, questions.map_from_target, questions.camera)).compact(1)
+
+
+def _size(camera: Camera) -> Size:
+    return camera.height, camera.width
+
+
+def _wraps(camera: Camera) -> bool:
+    return isinstance(camera, AngularCamera) and camera.wraps

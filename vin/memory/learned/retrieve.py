@@ -1,0 +1,109 @@
+"""Retrieve: keyframes are scored by how much of a view they show, and from how like a direction and distance."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vin.geometry import Camera, PoseTW
+from vin.geometry.z_buffer import find_pixels
+from vin.memory.learned.change import freshness
+from vin.memory.learned.grids import at_most, resize, size_of
+from vin.memory.learned.keyframes import cameras_of
+from vin.modules.place_compatibility import PlaceCompatibility
+from vin.modules.table import Table
+
+_FIRST_WEIGHTS = {"overlap": 0.5, "closeness": 2.0, "direction": 1.0, "distance": 1.0}
+CUES = len(_FIRST_WEIGHTS)
+_PROBES = 48  # points of a view, by which keyframes are chosen
+_HIDDEN = 0.25  # of the depth, at which a keyframe half sees a point behind what it measured
+_SAME_VIEW = 0.004  # radians
+
+
+class Retrieved(NamedTuple):
+    """Keyframes ``[B, Q, K]``, in the order in which they were chosen."""
+
+    row: Tensor
+    mask: Tensor
+    cues: Tensor  # [..., CUES]
+
+
+class _Cue(nn.Module):
+    """The head of a channel whose score is already worked out."""
+
+    def forward(self, query: None, scores: Tensor) -> Tensor:
+        return scores[..., 0]
+
+
+class Retriever(nn.Module):
+    """Weighs the cues by a `PlaceCompatibility`, whose "none of them" is the prior of the fused cells."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.compatibility = PlaceCompatibility({name: _Cue() for name in _FIRST_WEIGHTS}, _FIRST_WEIGHTS, 0.0)
+        nn.init.constant_(self.compatibility.none_logit, -4.0)
+
+    def forward(self, cues: Tensor, mask: Tensor) -> Tensor:
+        """Log-probabilities ``[..., K + 1]``, from `Retrieved`'s cues and mask; "none of them" is last."""
+        scores = dict(zip(_FIRST_WEIGHTS, cues.flatten(0, -3).split(1, -1), strict=True))
+        belief = self.compatibility(dict.fromkeys(scores, ()), scores, mask.flatten(0, -2))
+        return belief.log_prob.unflatten(0, mask.shape[:-1])
+
+    @torch.no_grad()
+    def choose(
+        self,
+        keyframes: Table,
+        known: Tensor,
+        keyframe_from_view: PoseTW,
+        keyframe_camera: Camera,
+        inverse_depth: Tensor,
+        camera: Camera,
+        count: int,
+    ) -> Retrieved:
+        """Greedily, the ``count`` keyframes that together show each view best.
+
+        Args:
+            known: ``[B, Q, N]``, the keyframes that each question may use.
+            inverse_depth: ``[B, Q, h, w]``, a first guess at the views'.
+        """
+        seen, cues = _probe(keyframes, keyframe_from_view, keyframe_camera, inverse_depth, camera)
+        worth = seen * known[..., None] * (cues @ self.compatibility.log_weight.exp().to(cues)).exp()[..., None]
+        # Each point gains by the log of its support, so a poor view of what nothing else shows beats one more good one.
+        support, rows, gains = self.compatibility.none_logit.exp().expand_as(worth[:, :, :1]), [], []
+        for _ in range(count):
+            gain, best = (worth / support).log1p_().sum(3).max(2, keepdim=True)
+            at = best[..., None].expand_as(support)
+            support = support + worth.gather(2, at)
+            worth.scatter_(2, at, 0)
+            rows.append(best)
+            gains.append(gain)
+        row = torch.cat(rows, 2)
+        return Retrieved(row, torch.cat(gains, 2) > 0, cues.take_along_dim(row[..., None], 2))
+
+
+def _probe(
+    keyframes: Table, keyframe_from_view: PoseTW, keyframe_camera: Camera, inverse_depth: Tensor, camera: Camera
+) -> tuple[Tensor, Tensor]:
+    """How well each keyframe sees a few points of each view, ``[B, Q, N, P]``, and its cues."""
+    size = at_most(size_of(inverse_depth), _PROBES)
+    inverse = resize(inverse_depth, size)
+    rays = camera.resized(size[1], size[0]).unproject(torch.ones_like(inverse)).flatten(2, 3).mT[:, :, None]
+    inverse, rotation, shift = inverse.flatten(2)[:, :, None], keyframe_from_view.R, keyframe_from_view.t
+    theirs = cameras_of(keyframes, keyframe_camera, size_of(keyframes["stale"]))[:, None]
+    # Points are divided by their depth in the view, which keeps far ones finite.
+    pixel, ratio, inside = find_pixels(
+        theirs.project((rotation @ rays).addcmul_(shift[..., None], inverse[:, :, None]).mT), theirs
+    )
+    measured, stale = (
+        x.flatten(2)[:, None].expand(*pixel.shape[:3], -1).gather(3, pixel)
+        for x in (keyframes["thumbnail"][:, :, 0], keyframes["stale"])
+    )
+    behind = (1 - measured * inverse / ratio.clamp_min(1e-3)).clamp_min_(0).mul_(measured.sign() / _HIDDEN)
+    seen = freshness(stale).mul_(inside).div_(behind.square_().square_().add_(1))
+
+    total = seen.sum(3).add_(1e-6)
+    parallax = shift.norm(dim=-1) * (seen * inverse).sum(3) / total
+    turn = (3 - rotation.diagonal(dim1=-2, dim2=-1).sum(-1)).clamp_min(0).sqrt()
+    further = ((seen * ratio).sum(3) / total).clamp_min(1).log()
+    cues = [(total / seen.shape[3]).log(), -(parallax + turn / 2 + _SAME_VIEW).log(), -parallax, -further]
+    return seen, torch.stack(cues, -1).clamp(-8, 8)

@@ -1,0 +1,118 @@
+"""Keyframes are warped into a view through one depth, on which they and the cells vote.
+
+All images here are ``[N, K, ., h, w]``: views, their keyframes, channels, and the view's working grid.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample, max_pool2d
+
+from vin.geometry import Camera, PoseTW
+from vin.geometry.z_buffer import find_pixels
+from vin.memory.learned.grids import resize, size_of
+from vin.modules.constants import constant
+
+_AGREEING = 0.06  # of the depth
+_BEHIND_CELLS = 0.75  # a point with less than this share of the cells' inverse depth is hidden by them
+_HIDDEN = 0.08  # of the depth, at which a keyframe half sees a point behind what it measured
+_UNMEASURED = 0.3  # how well it sees one where it measured nothing
+_BORDER = 1.0  # pixels of the working grid, over which a keyframe fades out
+
+
+class Landing(NamedTuple):
+    """Where each pixel of a view falls in each keyframe."""
+
+    position: Tensor  # 2 channels, from -1 to 1 across the keyframe
+    ratio: Tensor  # the point's depth there, over its depth in the view
+
+
+class Sight(NamedTuple):
+    """What the keyframes know of a view's points."""
+
+    visible: Tensor  # in [0, 1]
+    behind: Tensor  # how far the point lies behind what the keyframe measured, as a share of its depth
+    measured: Tensor  # whether it measured anything there
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """The keyframes ``[N, K]`` of views ``[N]``."""
+
+    depth: Tensor  # [N, K, h, w], on the grid of their ``cameras``
+    fresh: Tensor  # like ``depth``; 0 in keyframes that do not exist
+    cameras: Camera
+    from_view: PoseTW
+    view_camera: Camera  # [N, 1], on the working grid
+
+    def rays(self) -> Tensor:
+        """The view's rays at unit depth, ``[N, 1, 3, h * w]``."""
+        ones = self.depth.new_ones(len(self.depth), 1, self.view_camera.height, self.view_camera.width)
+        return self.view_camera.unproject(ones).flatten(2, 3).mT
+
+    def land(self, inverse_depth: Tensor) -> Landing:
+        """Of the view's points, at ``inverse_depth`` ``[N, 1, 1, h, w]``."""
+        points = (self.from_view.R @ self.rays()).addcmul(self.from_view.t[..., None], inverse_depth.flatten(3))
+        column, row, ratio = self.cameras.project(points.mT)
+        size = constant(((self.cameras.width,), (self.cameras.height,)), points)
+        position = ((2 * torch.stack([column, row], 2) + 1) / size - 1).clamp(-2, 2)
+        return Landing(*(x.unflatten(3, size_of(inverse_depth)) for x in (position, ratio[:, :, None].clamp_min(1e-3))))
+
+    def sight(self, landing: Landing, inverse_depth: Tensor) -> Sight:
+        is_measured = (self.depth > 0).to(self.depth)
+        stored = torch.stack([is_measured / self.depth.where(self.depth > 0, 1), is_measured, self.fresh], 2)
+        inverse, measured, fresh = sample(stored, landing.position).split(1, 2)
+        behind = (inverse * landing.ratio / (inverse_depth * measured.clamp_min(1e-3)) - 1) * measured
+        unhidden = 1 / (1 + (behind.clamp(0, 3) / _HIDDEN).square()).square()
+        half = constant((self.cameras.width / 2, self.cameras.height / 2), behind)[:, None, None]
+        margin = ((1 - landing.position.abs()) * half / _BORDER + 0.5).clamp(0, 1)
+        inside = margin[:, :, :1] * margin[:, :, 1:] * (20 * landing.ratio - 1).clamp(0, 1)
+        return Sight(inside * fresh * unhidden * (_UNMEASURED + (1 - _UNMEASURED) * measured), behind, measured)
+
+    def vote(self, prior: Tensor, cells: Tensor, coverage: Tensor) -> Tensor:
+        """The view's inverse depth ``[N, 1, 1, h, w]``: at each pixel, that of the surface with the most support.
+
+        Args:
+            prior: ``[N, K + 1]``, the weight of each keyframe and then of the cells.
+            cells: ``[N, 1, h', w']``, their inverse depth.
+            coverage: Likewise, their coverage.
+        """
+        size, view_from = (self.view_camera.height, self.view_camera.width), self.from_view.inverse()
+        points = view_from.R @ self.cameras.unproject(self.depth).flatten(2, 3).mT + view_from.t[..., None]
+        usable = ((self.depth > 0) & (self.fresh > 0.5)).flatten(2)
+        pixel, depth, lands = find_pixels(self.view_camera.project(points.mT), self.view_camera, usable)
+        drawn = depth.new_zeros(*depth.shape[:2], size[0] * size[1])
+        drawn = drawn.scatter_reduce(2, pixel, lands / depth.clamp_min(1e-3), "amax").unflatten(2, size)
+        # Splats are wider than their surfaces, so only what lies behind all the cells around it is hidden.
+        screen = resize(-max_pool2d(-cells.detach() * (coverage > 0.8), 3, 1, 1), size)
+        offers = torch.cat([drawn * (drawn > _BEHIND_CELLS * screen), resize(cells, size)], 1)
+        with torch.no_grad():
+            weight = offers.sign() * prior.sqrt()[..., None, None]
+            log = offers.clamp_min(1e-6).log() / (2 * _AGREEING)
+            agreeing = (log[:, :, None] - log[:, None]).square_().neg_().add_(1).clamp_min_(0).mul_(weight[:, None])
+            best = agreeing.sum(2).movedim(1, -1).argmax(-1)[:, None, None]
+            weight = agreeing.gather(1, best.expand_as(agreeing[:, :1]))[:, 0] + 1e-12
+        return ((weight * offers).sum(1) / weight.sum(1)).maximum(offers[:, -1] * 1e-3)[:, None, None]
+
+
+def sample(images: Tensor, position: Tensor, mode: str = "bilinear") -> Tensor:
+    """``images`` ``[N, K, C, H, W]`` at each `Landing.position`."""
+    if images.shape[2] == 0:
+        return images.new_zeros(*images.shape[:3], *size_of(position))
+    grid = position.flatten(0, 1).movedim(1, -1)
+    return grid_sample(images.flatten(0, 1).to(grid), grid, mode, "border", False).unflatten(0, images.shape[:2])
+
+
+def refine(position: Tensor, size: tuple[int, int]) -> Tensor:
+    """A `Landing.position` on a finer grid. Only its departure from the identity is interpolated, for the borders."""
+    if size_of(position) == size:
+        return position
+    return resize(position - centres(size_of(position), position), size) + centres(size, position)
+
+
+def centres(size: tuple[int, int], like: Tensor) -> Tensor:
+    """The positions ``[2, h, w]`` of a grid's own pixels."""
+    down, across = ((2 * torch.arange(n, dtype=like.dtype, device=like.device) + 1) / n - 1 for n in size)
+    return torch.stack(torch.broadcast_tensors(across, down[:, None]))

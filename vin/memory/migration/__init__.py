@@ -1,0 +1,1 @@
+"""All that exists for the files of earlier releases."""
