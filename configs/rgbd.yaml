@@ -5,7 +5,6 @@ experiment: revisit
 memory:
   class_path: vin.memory.LearnedMemory
   init_args:
-    decoder_widths: [32, 64, 96, 128]
     cell_size: 0.03
     chunk: 16
     trust_poses: true

@@ -29,7 +29,7 @@ def test_only_the_decoder_changes(tmp_path):
     refit(tmp_path, "learned-yard")
     before, after = load_memory("learned-yard").state_dict(), load_memory(tmp_path / "yard-decoder").state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {name for name in before if name.startswith("reader.decoder.")}
+    assert changed == {name for name in before if name.startswith("reader.fused.decoder.")}
 
 
 @pytest.mark.parametrize(
@@ -37,23 +37,9 @@ def test_only_the_decoder_changes(tmp_path):
     [
         ("yard-surface", {"channels": 9, "appearance": "labels"}, "surface.", "--surface_widths [8]"),
         (
-            "rgbd-sharpener",
-            {},
-            "reader.sharpener.",
-            "--sharpener_widths [8] --batches 1 --data.rooms.questions 4 --data.rooms.ranges.frames 12 "
-            "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
-        ),
-        (
-            "rgbd-retoucher",
-            {},
-            "reader.retoucher.",
-            "--retoucher_widths [8] --batches 1 --data.rooms.questions 4 --data.rooms.ranges.frames 24 "
-            "--data.rooms.ranges.width 40 --data.rooms.ranges.height 12",
-        ),
-        (
             "laser-ranger",
             {"channels": 0, "appearance": "none"},
-            "reader.ranger.",
+            "reader.fused.ranger.",
             "--ranger_width 8 --batches 1 --data.coarse.questions 4 --data.coarse.ranges.frames 12 "
             "--data.fine.questions 4 --data.fine.ranges.frames 12",
         ),
