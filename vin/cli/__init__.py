@@ -15,6 +15,7 @@ COMMANDS = {
 }
 EXAMS = {
     "revisit": "predict the view ahead, from a memory of the walk so far",
+    "recall": "after a whole walk, show the frames that were withheld from it",
     "sweeps": "redraw the sweeps of the hand-written memories in the yard",
     "walk": "draw one walk: the paths, the map around a loop closure, and an animation",
     "places": "recognise places",

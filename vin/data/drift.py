@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from vin.data.draws import Draws, upload
@@ -20,7 +21,7 @@ YAW_NOISE = 0.001  # radians
 SHIFT_NOISE = 0.005  # metres on each axis, for a camera
 FORWARD_NOISE = 0.01  # metres, for wheels
 
-MAX_NOISE, MAX_DEPTH_NOISE = 1000.0, 0.5
+MAX_NOISE, MAX_DEPTH_NOISE, MAX_TILT_NOISE = 1000.0, 0.5, 1.0
 _EDGE = 0.1  # the relative jump in depth past which pixels fly
 
 
@@ -74,6 +75,21 @@ def add_drift(episode: Episode, noise: ArrayLike, seed: int | Draws = 0) -> Epis
     errors = upload(unit * np.reshape(noise, (-1, 1, 1)), poses.t)
     odometry = accumulate_errors(poses, errors[..., :3] * SHIFT_NOISE, errors[..., 3] * YAW_NOISE)
     return replace(episode, odom_from_camera=odometry)
+
+
+def add_tilt(odom_from_camera: PoseTW, noise: float, seed: int | Draws = 0) -> PoseTW:
+    """Odometry ``[B, T]`` that also loses gravity, by ``noise`` radians a frame about both level axes.
+
+    Each step is bent by the tilt that has built up by its end.
+    """
+    check_range("tilt_noise", noise, 0, MAX_TILT_NOISE)
+    (batch, length), position = odom_from_camera.shape, odom_from_camera.t
+    draws = (seed if isinstance(seed, Draws) else Draws(batch, seed)).part("tilt")
+    tilt = np.pad(noise * draws.normal(length - 1, 2).cumsum(1), ((0, 0), (1, 0), (0, 1)))
+    rotation = upload(Rotation.from_rotvec(tilt.reshape(-1, 3)).as_matrix(), position).view(batch, length, 3, 3)
+    error = PoseTW.from_Rt(rotation, torch.zeros_like(position))
+    steps = error.rotate(position.diff(dim=1, prepend=position[:, :1]))
+    return PoseTW.from_Rt((error @ odom_from_camera).R, position[:, :1] + steps.cumsum(1))
 
 
 def move_odometry_frame(episode: Episode, seed: int | Draws = 0, reach: float = 20.0) -> Episode:

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, is_dataclass
@@ -123,6 +124,7 @@ class Report:
     def __init__(self, out: str | Path, settings: Any) -> None:
         self.out, self.settings = Path(os.path.expanduser(out)), plain(settings)
         self._files: dict[str, bytes] = {}
+        self._folders: dict[str, tempfile.TemporaryDirectory[str]] = {}
         if out == "":  # as from an unset shell variable
             raise InputError("--out: got nothing; it needs a folder")
         check_output_folder(self.out / "earlier")
@@ -136,6 +138,11 @@ class Report:
     def add_file(self, name: str, content: bytes) -> None:
         self._files[name] = content
 
+    def add_folder(self, name: str) -> Path:
+        """A scratch folder, for output too large to hold in memory. It becomes ``name`` with the other files."""
+        self._folders[name] = tempfile.TemporaryDirectory(prefix="vin-")
+        return Path(self._folders[name].name)
+
     def finish(
         self, rows: Sequence[Any], columns: Sequence[str] | None = None, title: str | None = None, **extra: Any
     ) -> Path:
@@ -145,17 +152,23 @@ class Report:
 
     def write(self, rows: Sequence[Any], **extra: Any) -> Path:
         """Write the figures and ``results.json``, which also gets the ``extra`` fields."""
-        results = {"rows": rows, "settings": self.settings, **extra, "files": list(self._files), "version": __version__}
-        # results.json comes last, so a folder that has it is whole.
+        names = [*self._files, *self._folders]
+        results = {"rows": rows, "settings": self.settings, **extra, "files": names, "version": __version__}
         files = self._files | {RESULTS: json.dumps(plain(results), indent=1).encode() + b"\n"}
         self.out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.out) as staging:
             for name, content in files.items():
                 Path(staging, name).write_bytes(content)
-            self._set_aside(list(files))
-            for name in files:
+            for name, folder in self._folders.items():
+                with folder:
+                    Path(staging, name).mkdir()
+                    for entry in Path(folder.name).iterdir():
+                        shutil.move(entry, Path(staging, name))
+            self._set_aside([*names, RESULTS])
+            # results.json comes last, so a folder that has it is whole.
+            for name in (*names, RESULTS):
                 Path(staging, name).replace(self.out / name)
-        print(f"Wrote {self.out / RESULTS}" + (f" and {', '.join(self._files)}" if self._files else ""))
+        print(f"Wrote {self.out / RESULTS}" + (f" and {', '.join(names)}" if names else ""))
         return self.out / RESULTS
 
     def _set_aside(self, names: list[str]) -> None:

@@ -95,8 +95,8 @@ def test_walks_that_are_short_or_never_return_say_so(rooms):
 def test_hololens_figures(recording):
     task = PictureTask(open_recording(recording("hololens/walk.npz")))
     assert examine(task, "none").score == pytest.approx(11.9, abs=0.06)
-    assert examine(task, "window", blur=0, blend=0).score == pytest.approx(10.5, abs=0.06)
-    assert examine(task, "map").score == pytest.approx(15.7, abs=0.06)
+    assert examine(task, "window").score == pytest.approx(10.5, abs=0.06)
+    assert examine(task, "map").score == pytest.approx(14.25, abs=0.06)
 
 
 def test_intel_figures(recording):

@@ -14,7 +14,7 @@ from vin.memory.handwritten.reader import close_gaps
 
 CASES = [
     *(("strips", name) for name in ("none", "window", "keyframes", "map", "map-closure")),
-    *(("pictures", name) for name in ("none", "window", "keyframes", "map")),
+    *(("pictures", name) for name in ("none", "window", "keyframes", "cloud", "map", "warp", "thin", "sweep")),
     *(("scans", name) for name in ("map", "occupancy")),
 ]
 everywhere = pytest.mark.parametrize(("sensor", "name"), CASES)
@@ -30,7 +30,9 @@ def walks():
 
 
 def make(name):
-    return load_memory(name, **{"window": 5} if name == "window" else {})
+    if name == "thin":
+        return load_memory("warp", share=0.5, capacity=9)
+    return load_memory(name, **{"window": {"window": 5}, "sweep": {"planes": 4}}.get(name, {}))
 
 
 def ask(episode, times):
@@ -86,6 +88,8 @@ def test_an_emptied_state_has_nothing_and_starts_afresh(walks, sensor, name):
 
 @everywhere
 def test_frames_without_depth_give_finite_answers_with_no_coverage(walks, sensor, name):
+    if name == "sweep":
+        pytest.skip("it needs no depth")
     frames = walks[sensor].frames()[:, :3]
     blind = Frames(frames.appearance, frames.depth * torch.nan, frames.camera, frames.odom_from_camera)
     view = make(name)(blind, ask(walks[sensor], [2])).view
@@ -139,10 +143,10 @@ def test_only_narrow_holes_between_equal_labels_close(before, after, wraps):
     assert closed.depth.flatten().tolist() == [float(letter != ".") for letter in after]
 
 
-@pytest.mark.parametrize("name", ["window", "keyframes", "map"])
+@pytest.mark.parametrize("name", ["window", "keyframes", "cloud", "map", "warp"])
 def test_latents_coarser_than_their_depth_come_back_where_they_were(name):
     latents, camera = torch.randn(1, 1, 5, 3, 4), PinholeCamera.from_fov(1.0, 8, 6)
-    memory = load_memory(name, blur=0, blend=0)
+    memory = load_memory(name)
     state = memory.observe(None, Frames(latents, torch.full((1, 1, 6, 8), 2.0), camera, PoseTW.identity(1, 1)))
     assert_close(memory.predict(state, PoseTW.identity(1)).appearance, latents)
 

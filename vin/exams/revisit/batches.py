@@ -9,27 +9,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vin.data import Episode
 from vin.data.draws import Draws
-from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, check_range
+from vin.data.drift import MAX_DEPTH_NOISE, MAX_NOISE, MAX_TILT_NOISE, check_range
 from vin.data.recordings import Recording, open_recordings
 from vin.data.worlds import PictureWalk, YardWalk, fresh_mazes, fresh_rooms
 from vin.errors import InputError
 from vin.exams.revisit.laser import LaserTask
 from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.recall import RecallTask
 from vin.exams.revisit.settings import Settings
 from vin.exams.revisit.task import Task
+from vin.exams.revisit.views import ViewTask
 from vin.exams.revisit.walks import Faults
 from vin.exams.revisit.yard import YardTask, yard_path
 
 MAX_WORLDS = 10_000
 _YARD_FRAMES_AT_ONCE, _PICTURE_PIXELS_AT_ONCE = 2**16, 2**24
-
-# The best settings for generated pictures, whose depth is exact, on validation worlds.
-GENERATED_TUNING: dict[str, dict[str, Any]] = {
-    "window": {"blur": 3.0, "blend": 0.7},
-    "keyframes": {"blur": 0.7, "blend": 0.0},
-    "map": {"blur": 0.7, "blend": 0.0},
-}
 
 _log = logging.getLogger(__name__)
 
@@ -41,25 +37,32 @@ class WorldBatch(NamedTuple):
     tasks: Callable[[], Iterator[tuple[float | None, Task]]]
 
 
-def world_batches(settings: Settings, device: torch.device) -> list[WorldBatch]:
-    """Check the settings and open any recordings; no world is made and no image is kept until a task is asked for."""
+def world_batches(settings: Settings, device: torch.device, walk: PictureWalk | None = None) -> list[WorldBatch]:
+    """Check the settings and open any recordings; no world is made and no image is kept until a task is asked for.
+
+    A ``walk`` through rooms or mazes takes the place of the one that the settings describe.
+    """
     for noise in settings.noise or ():
         check_range("--noise", noise, 0, MAX_NOISE)
     check_range("--depth_noise", settings.depth_noise, 0, MAX_DEPTH_NOISE)
+    check_range("--tilt_noise", settings.tilt_noise, 0, MAX_TILT_NOISE)
     check_range("--worlds", settings.worlds, 1, MAX_WORLDS)
-    for name in ("lookahead", "window", "batch"):
+    for name in ("lookahead", "window", "batch", "questions"):
         if getattr(settings, name) is not None:
             check_range(f"--{name}", getattr(settings, name), 1, 10**6)
     if settings.data is not None:
-        return _recordings(settings, device)
+        return recording_batches(settings, open_recordings(settings.data, settings.read_options()), device)
     if settings.yard is not None:
         return [WorldBatch([settings.yard], partial(_yard_tasks, settings, 0, 1))]
     tasks: Callable[..., Iterator[tuple[float | None, Task]]]
     if settings.world == "yard":
         tasks, batch = _yard_tasks, _YARD_FRAMES_AT_ONCE // _yard_walk(settings, 0).frames
     else:
-        walk = _picture_walk(settings)
-        tasks, batch = partial(_generated_tasks, device), _PICTURE_PIXELS_AT_ONCE // walk.frames // walk.width**2
+        walk = walk or _picture_walk(settings)
+        tasks, batch = (
+            partial(_generated_tasks, device, walk),
+            _PICTURE_PIXELS_AT_ONCE // walk.frames // (walk.width * walk.height),
+        )
         batch = batch if device.type == "cuda" else 1  # a CPU gains nothing from padding maps to the largest
     numbers, batch = range(settings.worlds), settings.batch or max(batch, 1)
     groups = (numbers[first : first + batch] for first in numbers[::batch])
@@ -90,32 +93,46 @@ def _yard_tasks(settings: Settings, first: int, count: int) -> Iterator[tuple[fl
         else:
             task = YardTask.from_file(yard_path(settings.yard), walk, settings.lookahead, settings.seed)
         task.window = settings.window or task.window
+        task.limit_questions(settings.questions)
+        yield noise, task
+
+
+def _view_task(settings: Settings, source: Episode | Recording, device: torch.device) -> ViewTask:
+    if settings.exam == "recall":
+        return RecallTask(source, settings.window, device)
+    return PictureTask(source, settings.lookahead, settings.window, device)
+
+
+def _with_faults(
+    task: LaserTask | ViewTask, settings: Settings, levels: Sequence[float | None], draws: Draws
+) -> Iterator[tuple[float | None, Task]]:
+    task.limit_questions(settings.questions)
+    withheld = settings.odometry == "none", settings.no_depth
+    for noise in levels:
+        task.walks.set_faults(
+            Faults(noise, settings.depth_noise, settings.monocular, draws, settings.tilt_noise, *withheld)
+        )
         yield noise, task
 
 
 def _generated_tasks(
-    device: torch.device, settings: Settings, first: int, count: int
+    device: torch.device, walk: PictureWalk, settings: Settings, first: int, count: int
 ) -> Iterator[tuple[float | None, Task]]:
     fresh = {"rooms": fresh_rooms, "maze": fresh_mazes}[settings.world]
-    episode = fresh(count, settings.seed, _picture_walk(settings), stream=settings.split, first=first, device=device)
-    task = PictureTask(episode, settings.lookahead, settings.window)
-    task.tuning, task.walks.name = GENERATED_TUNING, f"{settings.world} {first}"
-    draws = Draws(count, settings.seed, settings.split, first)
-    for noise in _levels(settings):
-        task.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
-        yield noise, task
+    episode = fresh(count, settings.seed, walk, stream=settings.split, first=first, device=device)
+    task = _view_task(settings, episode, device)
+    task.walks.name = f"{settings.world} {first}"
+    return _with_faults(task, settings, _levels(settings), Draws(count, settings.seed, settings.split, first))
 
 
-def _recordings(settings: Settings, device: torch.device) -> list[WorldBatch]:
-    assert settings.data is not None
-    recordings = open_recordings(settings.data, settings.read_options())
-    for recording in recordings:
-        recording.require("the revisit exam", depth=True)
-    if len({(recording.kind, recording.appearance_shape[0]) for recording in recordings}) > 1:
-        kinds = ", ".join(sorted({_describe(recording) for recording in recordings}))
-        raise InputError(f"{settings.data}: it mixes {kinds}, whose scores cannot be averaged; give one kind at a time")
+def recording_batches(settings: Settings, recordings: Sequence[Recording], device: torch.device) -> list[WorldBatch]:
+    """A batch for each of ``recordings``, which are refused unless they suit the settings and each other."""
+    if len(kinds := {_describe(recording) for recording in recordings}) > 1:
+        mixed = ", ".join(sorted(kinds))
+        raise InputError(f"{settings.data}: it mixes {mixed}, whose scores cannot be averaged; give one kind at a time")
     drifts = [noise for noise in _levels(settings) if noise]
     for recording in recordings:
+        _check_sensors(settings, recording)
         if recording.kind == "none" and not recording.has_odometry and (drifts or settings.noise is None):
             raise InputError(
                 f"{recording.path}: it has no corrected poses to mark against; give --reference LOG, "
@@ -138,21 +155,34 @@ def _recordings(settings: Settings, device: torch.device) -> list[WorldBatch]:
     ]
 
 
+def _check_sensors(settings: Settings, recording: Recording) -> None:
+    recording.require(f"the {settings.exam} exam", depth=settings.exam == "revisit")
+    if recording.kind == "none" and (settings.exam == "recall" or settings.no_depth):
+        what = "--no_depth" if settings.no_depth else "recall"
+        raise InputError(f"{recording.path}: it is a laser log, and {what} needs pictures or latents")
+    on_depth = {
+        "--odometry none": settings.odometry == "none",
+        "--depth_noise": settings.depth_noise,
+        "--monocular": settings.monocular,
+    }
+    for option, is_given in on_depth.items():
+        if is_given and not recording.has_depth:
+            raise InputError(f"{option}: it needs depth, and {recording.path} has none")
+    if any(_levels(settings)) and not (recording.is_metric or recording.has_odometry):
+        raise InputError(f"--noise: its drift is in metres, and the poses of {recording.path} have no known scale")
+
+
 def _describe(recording: Recording) -> str:
-    return {"none": "laser logs", "rgb": "RGB-D"}.get(
-        recording.kind, f"{recording.appearance_shape[0]}-channel latents"
-    )
+    kinds = {"none": "laser logs", "rgb": "colour", "latent": f"{recording.appearance_shape[0]}-channel latents"}
+    return kinds[recording.kind] + " without depth" * (not recording.has_depth)
 
 
 def _recording_tasks(
     settings: Settings, recording: Recording, number: int, levels: Sequence[float | None], device: torch.device
 ) -> Iterator[tuple[float | None, Task]]:
-    task: LaserTask | PictureTask
+    task: LaserTask | ViewTask
     if recording.kind == "none":
         task = LaserTask(recording, settings.lookahead, settings.window)
     else:
-        task = PictureTask(recording, settings.lookahead, settings.window, device)
-    draws = Draws(1, settings.seed, settings.split, number)
-    for noise in levels:
-        task.walks.set_faults(Faults(noise, settings.depth_noise, settings.monocular, draws))
-        yield noise, task
+        task = _view_task(settings, recording, device)
+    return _with_faults(task, settings, levels, Draws(1, settings.seed, settings.split, number))

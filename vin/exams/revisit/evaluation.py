@@ -10,13 +10,16 @@ from dataclasses import replace
 from itertools import chain
 
 import torch
+from torch import Tensor
 
 from vin.data import Episode
 from vin.errors import InputError
+from vin.exams.revisit.paths import anchored, mark_tracking, path_error
 from vin.exams.revisit.task import Marks, Result, Task
 from vin.geometry import AngularCamera, PoseTW
-from vin.memory import Memory, MemoryState, View
+from vin.memory import Frames, Memory, MemoryState, Step, View
 from vin.memory.handwritten import HandWrittenMemory
+from vin.modules.table import take_rows
 
 _PIXELS_AT_ONCE = 2**20  # of each world, handed to a memory in one call
 
@@ -42,12 +45,12 @@ class _Candidate:
             torch.cuda.synchronize(self.device)
         self.seconds[name] += time.perf_counter() - start
 
-    def observe(self, clip: Episode) -> PoseTW:
-        frames = clip.to(self.dtype).frames().to(self.device)
+    def observe(self, frames: Frames) -> Step:
+        frames = frames.to(self.device)
         with self._timed("write"):
             step = self.memory(frames, None, self.state)
         self.state = step.state
-        return step.poses
+        return step
 
     def predict(self, motion: PoseTW, truth: Episode, emptied: bool) -> View:
         assert self.state is not None
@@ -93,7 +96,7 @@ def check_fit(memory: Memory, clip: Episode, device: torch.device | str | None =
     candidate = _Candidate(memory, clip, device)
     try:
         with examined(memory):
-            candidate.observe(clip)
+            candidate.observe(clip.to(candidate.dtype).frames())
             candidate.predict(PoseTW.identity(len(clip.depth), 1), clip, emptied=False)
     except InputError:
         raise
@@ -107,6 +110,7 @@ def evaluate(
     emptied: tuple[bool, ...] = (False,),
     device: torch.device | str | None = None,
     advance: Callable[[int], None] | None = None,
+    keep: Callable[[bool, View], None] | None = None,
 ) -> list[Result]:
     """Walk ``memory`` through ``task``, and mark its answers.
 
@@ -114,44 +118,65 @@ def evaluate(
         emptied: One result is given for each entry; where it is true, the state is emptied for each question.
         device: For a memory without weights; any other runs where its weights are.
         advance: Is told how many more frames have been taken in.
+        keep: Is handed each answer in turn, after whether the state was emptied for it.
     """
     first = task.clip(0, 1)
     candidate = _Candidate(memory, first, device)
     span = max(_PIXELS_AT_ONCE // first.depth[0].numel(), 1)
-    questions = {after + 1: question for question, after in enumerate(task.after)}
+    due: defaultdict[int, list[int]] = defaultdict(list)
+    for question, after in enumerate(task.after):
+        due[after + 1].append(question)
     tallies: list[list[Marks]] = [[] for _ in emptied]
     examples: list[list[View]] = [[] for _ in emptied]
-    believed, start, truths, pictured = [], 0, task.world_from_camera, task.shown
+    arrivals, start, truths, pictured = [], 0, task.world_from_camera, task.shown
     with examined(memory):
-        for stop in sorted({*questions, *range(span, task.length, span), task.length}):
-            believed.append(candidate.observe(task.clip(start, stop)).to(truths.t))
-            if (question := questions.get(stop)) is not None:
-                truth = task.truth(question)
-                motion = truths[:, stop - 1, None].inverse() @ truths[:, task.target[question], None]
+        for stop in sorted({*due, *range(span, task.length, span), task.length}):
+            frames = task.clip(start, stop).to(candidate.dtype).frames()
+            step = candidate.observe(frames)
+            arrivals.append((step.poses.tensor(), step.tracked, frames.odom_from_camera.t))
+            for question in due[stop]:
+                truth, motion = task.truth(question), truths[:, stop - 1, None].inverse() @ task.target_pose(question)
                 for is_emptied, tally, shown in zip(emptied, tallies, examples, strict=True):
                     view = task.complete(question, candidate.predict(motion, truth, is_emptied), memory)
                     tally.append(task.mark(question, view, truth))
                     if question in pictured:
                         shown.append(view.map(lambda image: image[:1].to("cpu", copy=True)))
+                    if keep:
+                        keep(is_emptied, view)
             if advance:
                 advance(stop - start)
             start = stop
-    assert candidate.state is not None
-    poses = _anchored(PoseTW.cat(believed, 1), truths)
-    of_poses, results = task.mark_poses(poses, memory), []
+        believed, tracked, odometry = (torch.cat(parts, 1).to(truths.t) for parts in zip(*arrivals, strict=True))
+        poses = anchored(PoseTW(believed), truths)
+        of_walk = _mark_walk(task, candidate, poses, tracked, odometry if frames.has_odometry else None)
+    state, results = step.state, []
+    given = task.length * (frames.appearance[0, 0].numel() + frames.has_depth * frames.depth[0, 0].numel())
     for is_emptied, tally, shown in zip(emptied, tallies, examples, strict=True):
-        marks = task.total({name: torch.stack([one[name] for one in tally], 1) for name in tally[0]})
-        marks["numbers"] = (candidate.state.reset() if is_emptied else candidate.state).numbers()
-        if not is_emptied:
-            marks |= of_poses
-            for name, count in (("write", task.length), ("read", len(task.after))):
-                marks[f"{name}_ms"] = torch.full((task.worlds,), 1e3 * candidate.seconds[name] / count / task.worlds)
+        numbers = (state.reset() if is_emptied else state).numbers()
+        marks = _total(task, tally) | {"numbers": numbers, "size": numbers / given} | ({} if is_emptied else of_walk)
         marks = {name: values.to("cpu", torch.float64) for name, values in marks.items()}
-        results.append(Result(marks[task.measure], marks, poses.to("cpu"), shown))
+        alone = [_total(task, [{name: x[:1] for name, x in tally[question].items()}]) for question in pictured]
+        results.append(Result(marks[task.measure], marks, poses.to("cpu"), shown, alone))
     return results
 
 
-def _anchored(believed: PoseTW, true: PoseTW) -> PoseTW:
-    """The odometry frame's origin and yaw mean nothing, so they are chosen to make the first pose right."""
-    turn = PoseTW.from_yaw((true[:, :1] @ believed[:, :1].inverse()).yaw(), torch.zeros_like(true.t[:, :1]))
-    return PoseTW.from_Rt(turn.R, true.t[:, :1] - turn.rotate(believed.t[:, :1])) @ believed
+def _total(task: Task, tallies: list[Marks]) -> Marks:
+    return task.total({name: torch.stack([one[name] for one in tallies], 1) for name in tallies[0]})
+
+
+def _mark_walk(task: Task, candidate: _Candidate, poses: PoseTW, tracked: Tensor, odometry: Tensor | None) -> Marks:
+    """The marks that no answer enters: of the believed ``poses``, of the closed trajectory, and the times."""
+    memory, true, located = candidate.memory, task.world_from_camera.t, list(task.located)
+    marks = task.mark_poses(poses, memory) | mark_tracking(
+        tracked[:, located], (poses.t - true).norm(dim=2)[:, located]
+    )
+    if odometry is not None:
+        marks["odometry_error"] = path_error(odometry[:, located], true[:, located])
+    if callable(trajectory := getattr(memory, "trajectory", None)):
+        closed = trajectory(candidate.state)
+        frame = closed.frame.to(true.device)
+        counts = closed.mask.to(true.device) & torch.isin(frame, frame.new_tensor(located))
+        marks["closed_error"] = path_error(closed.pose.t.to(true), take_rows(true, frame.where(counts, 0)), counts)
+    for name, count in (("write", task.length), ("read", len(task.after))):
+        marks[f"{name}_ms"] = torch.full((task.worlds,), 1e3 * candidate.seconds[name] / count / task.worlds)
+    return marks

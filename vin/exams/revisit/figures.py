@@ -1,4 +1,4 @@
-"""The revisit exam's figures."""
+"""The exams' figures of paths and curves."""
 
 from __future__ import annotations
 
@@ -14,15 +14,13 @@ from torch import Tensor
 
 from vin.data import Episode
 from vin.exams.report import label
-from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.task import Result, Task
-from vin.memory import View
 
 _LABEL_COLOURS = np.array([(0.8, 0.8, 0.8), *colormaps["tab10"](np.r_[0:7, 8:10])[:, :3]])
 _NAME_LETTERS = 28
 
 
-def _short(name: str) -> str:
+def short_label(name: str) -> str:
     return label(name if len(name) <= _NAME_LETTERS else f"...{name[3 - _NAME_LETTERS :]}")
 
 
@@ -37,45 +35,6 @@ def view_colours(appearance: Tensor, truth: Episode) -> np.ndarray:
     return colours.clamp(0, 1).permute(1, 2, 0).numpy()
 
 
-def _draw_view(axes: Axes, view: View, truth: Episode) -> None:
-    if truth.appearance.shape[2]:
-        axes.imshow(view_colours(view.appearance[0, 0], truth), interpolation="nearest")
-        axes.set_aspect("auto" if truth.camera.height == 1 else "equal")
-        return
-    for depth, colour in ((truth.depth[:1], "0.7"), (view.depth, "tab:blue")):
-        if depth is not None:
-            x, _, z = truth.camera.unproject(depth)[(depth > 0) & (depth < 30)].numpy().T
-            axes.plot(x, z, ".", color=colour, markersize=2)
-    axes.plot(0, 0, "k^")
-    axes.set_aspect("equal", adjustable="datalim")
-
-
-def views_figure(task: Task, results: Mapping[str, Result]) -> Figure:
-    """The true views of the first world, above each memory's answers to the same questions."""
-    shown = task.shown
-    truths = [task.truth(question)[:1].to("cpu") for question in shown]
-    rows = [("true", [View(truth.appearance, truth.depth) for truth in truths])]
-    rows += [(name, result.examples) for name, result in results.items()]
-    masks = [task.absence[0, q].cpu() >= task.window for q in shown] if isinstance(task, PictureTask) else []
-    height, width = truths[0].appearance.shape[-2:]
-    inches = 2 * min(height / width, 2) if height > 1 else 0.4 if truths[0].appearance.shape[2] else 2
-    count = len(rows) + bool(masks)
-    figure = Figure((2 * len(shown) + 1.5, inches * count + 0.4))
-    grid = figure.subplots(count, len(shown), squeeze=False, gridspec_kw={"wspace": 0.04, "hspace": 0.06})
-    for line, (name, views) in zip(grid, rows, strict=False):
-        line[0].set_ylabel(_short(name), rotation=0, ha="right", va="center")
-        for axes, view, truth in zip(line, views, truths, strict=True):
-            _draw_view(axes, view, truth)
-    for axes, mask in zip(grid[-1], masks, strict=False):
-        axes.imshow(mask.numpy(), cmap="gray", vmin=0, vmax=1)
-        grid[-1, 0].set_ylabel("revisit pixels", rotation=0, ha="right", va="center")
-    for axes, question in zip(grid[0], shown, strict=True):
-        axes.set_title(f"frame {task.target[question]} from {task.after[question]}", fontsize=9)
-    for axes in grid.flat:
-        axes.set(xticks=[], yticks=[])
-    return figure
-
-
 def paths_figure(task: Task, results: Mapping[str, Result]) -> Figure:
     """Where each memory believed it was in the first world, over the true path, from above."""
     columns = min(len(results), 4)
@@ -85,7 +44,7 @@ def paths_figure(task: Task, results: Mapping[str, Result]) -> Figure:
         axes = figure.add_subplot(lines, columns, place)
         axes.plot(*task.world_from_camera.t[0, :, :2].cpu().numpy().T, color="0.7", linewidth=2, label="true")
         axes.plot(*result.poses.t[0, :, :2].numpy().T, linewidth=0.9, label="believed")
-        axes.set_title(f"{_short(name)}: {result.marks['pose_error'][0]:.2f} m off", fontsize=10)
+        axes.set_title(f"{short_label(name)}: {result.marks['pose_error'][0]:.2f} m off", fontsize=10)
         axes.set_aspect("equal", adjustable="datalim")
         axes.set_xlabel("metres")
     figure.axes[0].legend()
@@ -106,6 +65,6 @@ def draw_curves(axes: Axes, rows: Sequence[Mapping[str, Any]], across: str, up: 
         x, y = (np.hstack([row[field] for row in own]).astype(float) for field in (across, up))
         order = np.flatnonzero(np.isfinite(x + y))
         order = order[x[order].argsort()]
-        axes.plot(x[order], y[order], "o:" if own[0].get("control") else "o-", markersize=4, label=_short(name))
+        axes.plot(x[order], y[order], "o:" if own[0].get("control") else "o-", markersize=4, label=short_label(name))
     axes.grid(alpha=0.3)
     return axes

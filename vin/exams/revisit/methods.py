@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import yaml
 
+from vin.errors import InputError
 from vin.exams.revisit.task import Task
+from vin.exams.revisit.views import ViewTask
 from vin.memory import Memory
 from vin.memory.handwritten import HANDWRITTEN
 from vin.memory.loading import load_memory
@@ -35,8 +37,8 @@ def _value(name: str, text: str) -> Any:
 def parse_spec(spec: str) -> Spec:
     """Split ``source:name=value,name=value``, unless the whole of it is a path.
 
-    >>> parse_spec("map:cell_size=4e-2,blur=0")
-    Spec(source='map', overrides={'cell_size': 0.04, 'blur': 0})
+    >>> parse_spec("warp:share=5e-1,count=4")
+    Spec(source='warp', overrides={'share': 0.5, 'count': 4})
     >>> parse_spec("my.Memory:capacity=none,appearance=none").overrides
     {'capacity': None, 'appearance': 'none'}
     """
@@ -56,13 +58,14 @@ class Method:
     memory: Memory
     control: str | None = None
     with_emptied: bool = False
+    run_of: str | None = None  # the method that it is one seed of
 
     @property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.memory.parameters())
 
     def ready_for(self, task: Task) -> Memory:
-        """A hand-written memory takes the task's window and tuning, where the user has not set them."""
+        """A hand-written memory takes the settings that suit the task, where the user has not set them."""
         if self.spec.source not in HANDWRITTEN:
             return self.memory
         return load_memory(self.spec.source, **task.rival_settings(self.spec.source) | self.spec.overrides)
@@ -81,3 +84,32 @@ def load_methods(specs: Sequence[str], controls: bool, device: torch.device, see
             if has_controls:
                 methods.append(Method(name, spec, type(memory)(**memory.settings).to(device), "untrained"))
     return methods
+
+
+def load_runs(group: Sequence[str], controls: bool, device: torch.device) -> list[Method]:
+    """The runs that follow a method's name in ``group``. Only the first has controls."""
+    name, *runs = group
+    if len(set(runs)) < max(len(runs), 2):
+        raise InputError(f"--runs {name}: it needs a name and then two or more different runs")
+    methods = load_methods(runs[:1], controls, device) + load_methods(runs[1:], False, device)
+    return [replace(method, run_of=name) for method in methods]
+
+
+def default_memory(task: Task) -> str:
+    """What is examined when nothing is named: the shipped weights for colour, and an untrained memory for latents."""
+    clip = task.clip(0, 1)
+    if clip.kind == "latent":
+        return f"vin.memory.LearnedMemory:channels={clip.appearance.shape[2]},appearance=latent"
+    return "learned-rgbd"
+
+
+def default_rivals(task: Task) -> list[str]:
+    """The strongest hand-written memories that can do with what a task on pictures gives."""
+    if not isinstance(task, ViewTask):
+        return []
+    clip = task.clip(0, 1)
+    if not clip.has_depth:
+        return ["sweep"]
+    if not clip.has_odometry:
+        return []
+    return ["warp", "cloud"] if clip.kind == "latent" else ["warp"]

@@ -1,10 +1,12 @@
-"""A whole run of the revisit exam: every memory on every world, then the table and the figures."""
+"""A whole run of the revisit or the recall exam: every memory on every world, then the table and the figures."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,15 +14,20 @@ from rich.console import Console
 from rich.progress import Progress
 
 from vin.errors import InputError
-from vin.exams.report import Report
+from vin.exams.report import Report, print_table
+from vin.exams.revisit.answers import save_answers, save_truth
 from vin.exams.revisit.batches import WorldBatch, world_batches
 from vin.exams.revisit.evaluation import check_fit, evaluate
-from vin.exams.revisit.figures import curves_figure, paths_figure, views_figure
-from vin.exams.revisit.methods import Method, load_methods
+from vin.exams.revisit.figures import curves_figure, paths_figure
+from vin.exams.revisit.methods import Method, default_memory, default_rivals, load_methods, load_runs
 from vin.exams.revisit.pictures import PictureTask
-from vin.exams.revisit.rows import COLUMNS, Record, make_rows
+from vin.exams.revisit.rows import SCORE_COLUMNS, WALK_COLUMNS, Record, make_rows
 from vin.exams.revisit.settings import Settings
 from vin.exams.revisit.task import NothingToAsk, Result, Task
+from vin.exams.revisit.views import ViewTask
+from vin.exams.revisit.views_figure import views_figure
+from vin.memory import Memory, View
+from vin.modules.lpips import Lpips, LpipsUnavailable
 
 _log = logging.getLogger(__name__)
 
@@ -53,71 +60,119 @@ def _blaming(method: Method) -> Iterator[None]:
         raise InputError(f"{method.name}{which}: {error}") from error
 
 
-def _evaluate_all(
-    methods: Sequence[Method], task: Task, device: torch.device, advance: Callable[[float], None]
-) -> dict[tuple[Method, str | None], Result]:
-    """Each method's results, by control. A memory that does not fit the data is refused before any slow work."""
-    memories, first = [method.ready_for(task) for method in methods], task.clip(0, 1)[:1]
-    # Strips and scans are too small to gain from a GPU, where no weights ask for one.
-    device = device if isinstance(task, PictureTask) else torch.device("cpu")
-    for method, memory in zip(methods, memories, strict=True):
+def _load_lpips(device: torch.device) -> Lpips | None:
+    try:
+        return Lpips().to(device)
+    except LpipsUnavailable as error:
+        _log.warning("No lpips column: %s", error)
+        return None
+
+
+class _Examination:
+    """The methods of one run, and the marks that they have had so far."""
+
+    def __init__(self, settings: Settings, device: torch.device, answers: Path | None) -> None:
+        self.settings, self.device, self.answers = settings, device, answers
+        self.methods = load_methods(settings.memory, not settings.no_controls, device)
+        self.methods += [run for group in settings.runs for run in load_runs(group, not settings.no_controls, device)]
+        names = [method.name for method in self.methods if not method.control] + [name for name, *_ in settings.runs]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"--runs: {twice[0]} is named twice; each row needs a name of its own")
+        self.records: dict[tuple[float | None, str, str | None], Record] = {}
+        self.worlds: list[dict[str, Any]] = []
+        self._lpips = cache(partial(_load_lpips, device))
+
+    def _add_defaults(self, task: Task) -> None:
+        names = [] if self.methods else [default_memory(task)]
+        names += [] if self.settings.no_rivals else default_rivals(task)
+        names = [name for name in names if all(name != method.name for method in self.methods)]
+        self.methods += load_methods(names, not self.settings.no_controls, self.device)
+
+    def take(self, task: Task, noise: float | None, advance: Callable[[float], None]) -> dict[str, Result]:
+        """Each row's result on ``task``. A memory that does not fit the data is refused before any slow work."""
+        self._add_defaults(task)
+        memories, first = [method.ready_for(task) for method in self.methods], task.clip(0, 1)[:1]
+        # Strips and scans are too small to gain from a GPU, where no weights ask for one.
+        device = self.device if isinstance(task, ViewTask) else torch.device("cpu")
+        for method, memory in zip(self.methods, memories, strict=True):
+            with _blaming(method):
+                check_fit(memory, first, device)
+        task.prepare()
+        if isinstance(task, ViewTask) and first.kind == "rgb" and not self.settings.no_lpips:
+            task.lpips = self._lpips()
+        if self.answers:
+            save_truth(self.answers, len(self.worlds), task)
+        share, results = task.worlds / task.length / len(memories), {}
+        for method, memory in zip(self.methods, memories, strict=True):
+            results |= self._evaluate(method, memory, task, noise, device, lambda frames: advance(frames * share))
+        return results
+
+    def _evaluate(
+        self,
+        method: Method,
+        memory: Memory,
+        task: Task,
+        noise: float | None,
+        device: torch.device,
+        advance: Callable[[int], None],
+    ) -> dict[str, Result]:
+        emptied, results = (False, True) if method.with_emptied else (False,), {}
+        views: dict[bool, list[View]] = {False: [], True: []}
+        keep = (lambda is_emptied, view: views[is_emptied].append(view)) if self.answers else None
         with _blaming(method):
-            check_fit(memory, first, device)
-    task.prepare()
-    results: dict[tuple[Method, str | None], Result] = {}
-    for method, memory in zip(methods, memories, strict=True):
-        emptied = (False, True) if method.with_emptied else (False,)
-        with _blaming(method):
-            own = evaluate(memory, task, emptied, device, lambda frames: advance(frames * task.worlds / task.length))
-        results |= {(method, control): x for control, x in zip((method.control, "emptied"), own, strict=False)}
-    return results
+            own = evaluate(memory, task, emptied, device, advance, keep)
+        for is_emptied, result in zip(emptied, own, strict=True):
+            control = "emptied" if is_emptied else method.control
+            key = noise, method.name, control
+            record = self.records.setdefault(key, Record(method.name, control, noise, method.parameters, method.run_of))
+            record.batches.append(result.marks)
+            results[record.name] = result
+            if self.answers:
+                row = list(self.records).index(key)
+                save_answers(self.answers, len(self.worlds), row, record.name, views[is_emptied], result)
+        return results
 
 
 def run(settings: Settings, report: Report, parts: Sequence[WorldBatch] | None = None) -> list[dict[str, Any]]:
-    """Examine the memories, print the table and finish ``report``. Returns the rows of ``results.json``.
+    """Examine the memories, print the tables and finish ``report``. Returns the rows of ``results.json``.
 
     ``parts`` take the place of the worlds that the settings name.
     """
     device = choose_device(settings.device)
-    methods = load_methods(settings.memory, not settings.no_controls, device)
+    exam = _Examination(settings, device, report.add_folder("answers") if settings.save_answers else None)
     parts = world_batches(settings, device) if parts is None else parts
-    records: dict[tuple[float | None, str, str | None], Record] = {}
-    worlds: list[dict[str, Any]] = []
     skipped: list[NothingToAsk] = []
-    total = sum(len(part.worlds) for part in parts) * len(set(settings.noise or [0])) * len(methods)
+    total = sum(len(part.worlds) for part in parts) * len(set(settings.noise or [0]))
     with progress_bar("Examining", total) as advance:
         for part in parts:
             try:
                 for noise, task in part.tasks():
-                    results = {}
-                    for (method, control), result in _evaluate_all(methods, task, device, advance).items():
-                        new = Record(method.name, control, noise, method.parameters)
-                        record = records.setdefault((noise, method.name, control), new)
-                        record.batches.append(result.marks)
-                        results[record.name] = result
+                    results = exam.take(task, noise, advance)
             except NothingToAsk as error:
                 skipped.append(error)
                 continue
-            if not worlds:
+            if not exam.worlds:
                 report.add_figure("views", views_figure(task, results))
                 located = {name: result for name, result in results.items() if "pose_error" in result.marks}
                 report.add_figure("paths", paths_figure(task, located))
             measure, facts = task.measure, task.facts()
-            worlds += [{"name": name, **facts} for name in part.worlds]
+            exam.worlds += [{"name": name, **facts} for name in part.worlds]
             del task
-    if not worlds:
+    if not exam.worlds:
         raise skipped[0]
     for reason in skipped:
         _log.warning("Left out %s", reason)
-    rows = make_rows(list(records.values()), measure)
+    rows = make_rows(list(exam.records.values()), measure)
     _add_curves(report, rows, measure)
-    columns = [name for name in COLUMNS if name != "noise" or len({row["noise"] for row in rows}) > 1]
-    title = _title(settings, worlds, rows)
-    report.finish(rows, columns, title, worlds=worlds, left_out=list(map(str, skipped)), device=str(device))
+    hidden = ["noise"] * (len({row["noise"] for row in rows}) == 1)
+    print_table(rows, [name for name in SCORE_COLUMNS if name not in hidden], _title(settings, exam.worlds, rows))
+    print_table([row for row in rows if not row["control"]], [name for name in WALK_COLUMNS if name not in hidden])
+    report.write(rows, worlds=exam.worlds, left_out=list(map(str, skipped)), device=str(device))
     return rows
 
 
 def _add_curves(report: Report, rows: list[dict[str, Any]], measure: str) -> None:
+    rows = [row for row in rows if not row["run_of"] or row["control"]]
     last = [row for row in rows if row["noise"] == rows[-1]["noise"]]
     if len(last) < len(rows):
         report.add_figure("noise", curves_figure(rows, "noise", measure, "odometry noise", measure))
@@ -141,9 +196,17 @@ def _title(settings: Settings, worlds: list[dict[str, Any]], rows: list[dict[str
         where,
         *(f"{name} {value}" for name, value in worlds[0].items() if name != "name" and _same(worlds, name)),
     ]
-    if len(levels := {row["noise"] for row in rows}) == 1:
+    if settings.odometry == "none":
+        details.append("no odometry")
+    elif len(levels := {row["noise"] for row in rows}) == 1:
         details.append("recorded odometry" if None in levels else f"noise {rows[0]['noise']:g}")
-    return f"Revisit exam: {', '.join(details)}"
+    faults = {
+        f"tilt noise {settings.tilt_noise:g}": settings.tilt_noise,
+        f"depth noise {settings.depth_noise:g}": settings.depth_noise,
+        "monocular depth": settings.monocular,
+        "no depth": settings.no_depth,
+    }
+    return f"{settings.exam.title()} exam: {', '.join(details + [name for name, is_on in faults.items() if is_on])}"
 
 
 def _same(worlds: list[dict[str, Any]], name: str) -> bool:

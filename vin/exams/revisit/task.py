@@ -12,11 +12,16 @@ from torch import Tensor
 
 from vin.data import Episode
 from vin.errors import InputError
+from vin.exams.revisit.paths import path_error
 from vin.geometry import PoseTW
 from vin.memory import Memory, View
 
 Marks: TypeAlias = dict[str, Tensor]  # each is [B, ...], one entry for each world
-EXAMPLES = 6
+
+
+def evenly_spaced(count: int, among: int) -> list[int]:
+    """At most ``count`` of the numbers under ``among``, from the first to the last."""
+    return torch.linspace(0, among - 1, min(count, among)).round().long().tolist()
 
 
 class NothingToAsk(InputError):
@@ -31,6 +36,7 @@ class Result:
     marks: Marks  # the scores by name, with numbers, pose_error, write_ms, read_ms and the task's other measures
     poses: PoseTW  # [B, T], believed on arrival, moved so that the first is the true one
     examples: list[View] = field(repr=False)  # the first world's answers to the task's `shown` questions
+    example_marks: list[Marks] = field(repr=False)  # of each of those questions alone
 
     @property
     def score(self) -> float:
@@ -42,6 +48,7 @@ class Task(ABC):
     """After frame ``after[i]``, every world of the batch is asked for the view of frame ``target[i]``."""
 
     measure: ClassVar[str]  # the name of the score
+    examples: ClassVar[int] = 6  # how many answers are drawn
 
     def __init__(self, world_from_camera: PoseTW, after: Sequence[int], target: Sequence[int], window: int) -> None:
         self.world_from_camera, self.after, self.target = world_from_camera, list(after), list(target)
@@ -52,8 +59,15 @@ class Task(ABC):
     @property
     def shown(self) -> list[int]:
         """The questions whose answers are kept for pictures."""
-        places = torch.linspace(0, len(self.after) - 1, min(EXAMPLES, len(self.after)))
-        return places.round().long().tolist()
+        return evenly_spaced(self.examples, len(self.after))
+
+    def limit_questions(self, count: int | None) -> None:
+        """Keep at most ``count`` questions, evenly spaced. Call it before `prepare` or any evaluation."""
+        kept = evenly_spaced(count or len(self.after), len(self.after))
+        self.after, self.target = ([frames[place] for place in kept] for frames in (self.after, self.target))
+
+    def describe(self, question: int) -> str:
+        return f"frame {self.target[question]} from {self.after[question]}"
 
     def rival_settings(self, name: str) -> dict[str, Any]:
         """The settings with which the hand-written memory ``name`` takes this task."""
@@ -87,10 +101,16 @@ class Task(ABC):
         return view
 
     def mark_poses(self, poses: PoseTW, memory: Memory) -> Marks:
-        """Measures of the believed ``poses``: the root mean square distance from the true positions."""
+        """Root mean square errors of the believed ``poses``: as they stand, and after the best rigid alignment."""
+        believed, true = (x.t[:, list(self.located)] for x in (poses, self.world_from_camera))
         return {
-            "pose_error": (poses.t - self.world_from_camera.t)[:, list(self.located)].square().sum(2).mean(1).sqrt()
+            "pose_error": (believed - true).square().sum(2).mean(1).sqrt(),
+            "path_error": path_error(believed, true),
         }
+
+    def target_pose(self, question: int) -> PoseTW:
+        """``[B, 1]``."""
+        return self.world_from_camera[:, self.target[question], None]
 
     def truth(self, question: int) -> Episode:
         return self.clip(self.target[question], self.target[question] + 1)

@@ -8,7 +8,7 @@ import torch
 
 from vin.data import Episode
 from vin.data.draws import Draws
-from vin.data.drift import add_depth_noise, add_drift, add_monocular_depth
+from vin.data.drift import add_depth_noise, add_drift, add_monocular_depth, add_tilt
 from vin.data.recordings import Recording
 
 _WHOLE_NUMBERS = 2**27  # a recording with no more than these is decoded once, and kept
@@ -24,12 +24,18 @@ class Faults:
         depth_noise: Relative Gaussian noise.
         monocular: Depth as a monocular network gives it.
         draws: The random numbers, one stream for each walk.
+        tilt_noise: Radians a frame about both level axes, added to whichever odometry ``noise`` gives.
+        no_odometry: Give no poses at all.
+        no_depth: Give no depth.
     """
 
     noise: float | None = None
     depth_noise: float = 0.0
     monocular: bool = False
     draws: Draws | None = None
+    tilt_noise: float = 0.0
+    no_odometry: bool = False
+    no_depth: bool = False
 
 
 class Walks:
@@ -44,9 +50,11 @@ class Walks:
             self.device = torch.device(device or source.depth.device)
             self.name, self.has_odometry, self._whole = "the walk", False, source.to(self.device)
         else:
+            source.require("an exam")
             self.device = torch.device(device or "cpu")
             self.name, self.has_odometry = str(source.path), source.has_odometry
             numbers = torch.Size(source.appearance_shape).numel() + torch.Size(source.depth_shape).numel()
+            numbers += torch.Size(source.colour_shape or (0,)).numel()
             if len(source) * numbers <= _WHOLE_NUMBERS:
                 self._whole = source.read().to(self.device)
         self.world_from_camera = source.world_from_camera.to(self.device, torch.float64)
@@ -60,6 +68,8 @@ class Walks:
             nothing, poses = self._odometry.t.new_zeros(self.worlds, self.length, 0, 0, 0), self.world_from_camera
             bare = Episode("none", nothing, nothing[:, :, :, 0:0].sum(2), self.source.camera, poses, poses)
             self._odometry = add_drift(bare, faults.noise, self.faults.draws or 0).odom_from_camera
+        if faults.tilt_noise:
+            self._odometry = add_tilt(self._odometry, faults.tilt_noise, self.faults.draws or 0)
 
     def clip(self, start: int, stop: int) -> Episode:
         if self._whole is None:
@@ -67,7 +77,12 @@ class Walks:
             clip = self.source.read(slice(start, stop)).to(self.device)
         else:
             clip = self._whole[:, start:stop]
-        clip = replace(clip, odom_from_camera=self._odometry[:, start:stop])
+        clip = replace(
+            clip,
+            odom_from_camera=self._odometry[:, start:stop],
+            has_odometry=clip.has_odometry and not self.faults.no_odometry,
+            has_depth=clip.has_depth and not self.faults.no_depth,
+        )
         if self.faults.draws is None:
             return clip
         draws = self.faults.draws.part(f"from frame {start}")

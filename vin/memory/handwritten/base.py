@@ -35,6 +35,13 @@ def table(contents: Contents, name: str) -> Table:
     return part
 
 
+def mean_appearance(contents: Contents) -> Tensor:
+    """Of all the pictures so far, ``[B, C]``."""
+    totals = contents["colour_totals"]
+    assert isinstance(totals, Tensor)
+    return totals[:, :-1] / totals[:, -1:].clamp_min(1)
+
+
 def check_setting(name: str, value: object, low: float, high: float = torch.inf, whole: bool = False) -> None:
     if not isinstance(value, int if whole else int | float) or not low <= value <= high or value == torch.inf:
         span = f"of at least {low}" if high == torch.inf else f"from {low} to {high}"
@@ -49,10 +56,10 @@ class HandWrittenMemory(Memory):
 
     Args:
         blur: Pictures are blurred by a Gaussian of this many pixels,
-        blend: and moved this share of the way to the mean colour so far.
+        blend: and moved this share of the way to the mean colour so far. Squared error pays for both.
     """
 
-    def __init__(self, blur: float = 1.0, blend: float = 0.2) -> None:
+    def __init__(self, blur: float = 0.0, blend: float = 0.0) -> None:
         super().__init__()
         check_setting("blur", blur, 0, 100)
         check_setting("blend", blend, 0, 1)
@@ -71,9 +78,7 @@ class HandWrittenMemory(Memory):
         view = draw(self.recall(contents, odom_from_target, camera), odom_from_target, camera, channels)
         if isinstance(camera, AngularCamera):
             return close_gaps(view, camera.wraps)
-        totals = contents["colour_totals"]
-        assert isinstance(totals, Tensor)
-        return paint(view, totals[:, :-1] / totals[:, -1:].clamp_min(1), self.blur, self.blend)
+        return paint(view, mean_appearance(contents), self.blur, self.blend)
 
     @torch.no_grad()
     def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
@@ -97,7 +102,7 @@ class HandWrittenMemory(Memory):
     def _take_in(self, contents: Contents, poses: PoseTW, frames: Frames) -> tuple[Contents, PoseTW]:
         """Write ``frames``, and extend the believed ``poses``; a masked frame repeats the pose before it."""
         contents, believed = self.correct(contents, frames)
-        contents = self.write(contents, Frames(frames.appearance, frames.depth, frames.camera, believed, frames.mask))
+        contents = self.write(contents, frames.replace(odom_from_camera=believed))
         if isinstance(frames.camera, PinholeCamera):
             totals = torch.cat([frames.appearance.to(poses.dtype).mean((3, 4)), frames.mask[..., None]], 2).sum(1)
             before = contents.get("colour_totals")

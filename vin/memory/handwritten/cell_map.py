@@ -94,7 +94,7 @@ class MapMemory(HandWrittenMemory):
         cell_size: Metres; by default 0.05 for strips, 0.01 for scans and 0.02 for pictures.
     """
 
-    def __init__(self, cell_size: float | None = None, blur: float = 1.0, blend: float = 0.2) -> None:
+    def __init__(self, cell_size: float | None = None, blur: float = 0.0, blend: float = 0.0) -> None:
         super().__init__(blur, blend)
         if cell_size is not None:
             check_setting("cell_size", cell_size, 0.001)

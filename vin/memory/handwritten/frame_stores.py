@@ -1,4 +1,4 @@
-"""Memories that keep whole frames: the latest ones, or one for each place."""
+"""Memories that keep whole frames: the latest ones, all of them, or one for each place."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from vin.geometry import Camera, PinholeCamera, PoseTW
 from vin.memory.handwritten.base import HandWrittenMemory, check_setting, frames_at_once, is_strip, table
@@ -56,7 +57,7 @@ def _separation(a: Tensor, b: Tensor) -> Tensor:
 class WindowMemory(HandWrittenMemory):
     """Keeps the last ``window`` frames, each with its pose."""
 
-    def __init__(self, window: int = 64, blur: float = 1.0, blend: float = 0.2) -> None:
+    def __init__(self, window: int = 64, blur: float = 0.0, blend: float = 0.0) -> None:
         super().__init__(blur, blend)
         check_setting("window", window, 1, whole=True)
         self.window = window
@@ -67,6 +68,20 @@ class WindowMemory(HandWrittenMemory):
             stored = table(contents, "frames").append(stored)
         age = stored.mask.sum(1, keepdim=True) - stored.mask.cumsum(1)
         return {**contents, "frames": stored.keep(age < self.window).compact()}
+
+    def recall(self, contents: Contents, odom_from_target: PoseTW, camera: Camera) -> Iterator[Cloud]:
+        return _clouds(table(contents, "frames"), camera)
+
+
+class CloudMemory(HandWrittenMemory):
+    """Keeps one point for each pixel of every frame's appearance: for latents, the usual z-buffered latent cloud."""
+
+    def write(self, contents: Contents, frame: Frames) -> Contents:
+        depth = interpolate(frame.depth, frame.appearance.shape[-2:], mode="nearest-exact")
+        stored = _as_table(frame.replace(depth=depth, depth_confidence=None))
+        if "frames" in contents:
+            stored = table(contents, "frames").append(stored)
+        return {**contents, "frames": stored.compact()}
 
     def recall(self, contents: Contents, odom_from_target: PoseTW, camera: Camera) -> Iterator[Cloud]:
         return _clouds(table(contents, "frames"), camera)
@@ -86,8 +101,8 @@ class KeyframeMemory(HandWrittenMemory):
         spacing: float = 0.43,
         nearest: int = 6,
         capacity: int | None = None,
-        blur: float = 1.0,
-        blend: float = 0.2,
+        blur: float = 0.0,
+        blend: float = 0.0,
     ) -> None:
         super().__init__(blur, blend)
         check_setting("spacing", spacing, 0)

@@ -12,7 +12,6 @@ from vin.data import worlds
 from vin.data.episode import Episode
 from vin.errors import InputError
 from vin.exams.revisit import LaserTask, PictureTask, Task, YardTask
-from vin.exams.revisit.batches import GENERATED_TUNING
 from vin.training.config import build
 from vin.training.revisit.settings import Worlds
 
@@ -30,7 +29,6 @@ def _yard_task(walk: worlds.YardWalk, number: int, _: object) -> Task:
 
 def _picture_task(cast: Callable[..., Episode], walk: worlds.PictureWalk, number: int, device: object) -> Task:
     task = PictureTask(cast(1, 0, walk, stream="validation", first=number, device=device))
-    task.tuning = GENERATED_TUNING
     task.prepare()
     return task
 

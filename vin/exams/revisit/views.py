@@ -1,0 +1,55 @@
+"""What the two exams on pictures and latents share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from vin.data import Episode
+from vin.exams.revisit import picture_marks
+from vin.exams.revisit.task import Marks, Task
+from vin.exams.revisit.walks import Walks
+from vin.memory import View
+from vin.modules.lpips import Lpips
+
+_RANKED_PIXELS = 100_000  # sampled from each world for the rank correlations
+_KEYFRAMES_READ = 32  # on validation rooms and mazes, 1 to 2 dB better than the yard's 6
+_BANK_NUMBERS = 2**28  # the most that a rival keeps of a long walk's frames
+_NEAREST_PLANE = 0.4  # metres
+
+
+class ViewTask(Task):
+    """A task whose answers are pictures or latents, marked on some of their pixels.
+
+    Attributes:
+        lpips: Set it, on the device of the walks, to have colour marked by ``lpips`` too.
+    """
+
+    examples = 4
+    walks: Walks
+    lpips: Lpips | None = None
+
+    @abstractmethod
+    def marked(self, question: int) -> Tensor:
+        """The pixels that count, ``[B, H, W]``."""
+
+    def rival_settings(self, name: str) -> dict[str, Any]:
+        first = self.clip(0, 1)
+        capacity = max(_BANK_NUMBERS // (first.appearance[0].numel() + first.depth[0].numel()), 2)
+        # Only measured depth shows that the poses are in metres.
+        near = _NEAREST_PLANE if first.depth.any() else None
+        return {
+            "keyframes": {"nearest": _KEYFRAMES_READ},
+            "warp": {"capacity": capacity},
+            "sweep": {"capacity": capacity, "near": near},
+        }.get(name, super().rival_settings(name))
+
+    def mark(self, question: int, view: View, truth: Episode) -> Marks:
+        error, count = picture_marks.squared_error(view, truth), max(_RANKED_PIXELS // len(self.after), 1)
+        tallies = picture_marks.tally(view, truth, self.marked(question), self.lpips)
+        return tallies | picture_marks.sample_doubts(view, error, count, question)
+
+    def total(self, tallies: Marks) -> Marks:
+        return picture_marks.pool(tallies, self.measure)
