@@ -98,7 +98,8 @@ def test_a_learned_memory_is_followed_by_its_controls_and_takes_overrides(examin
 
 def test_a_folder_is_scored_with_pictures_and_names_what_it_left_out(examine, folder, tmp_path):
     results = examine("--memory", "map", "--data", folder, "--noise", "0", "20", draw=True)
-    exact, drifting = results["rows"]
+    assert [row["memory"] for row in results["rows"]] == ["map", "warp"] * 2
+    exact, drifting = results["rows"][::2]
     assert exact["psnr_revisit"] > drifting["psnr_revisit"] and exact["pose_error"] < 1e-5 < drifting["pose_error"]
     assert len(results["left_out"]) == 1 and "still.npz" in results["left_out"][0]
     assert {path.stem for path in tmp_path.glob("out/*.png")} == {"views", "paths", "noise", "absence", "state_size"}
