@@ -1,5 +1,6 @@
 """Files as released. They are never remade: a new format version gets a new folder, from keep.py."""
 
+import importlib
 import shutil
 from pathlib import Path
 
@@ -25,7 +26,8 @@ def test_a_released_memory_goes_on_from_its_released_state(name):
 
 def test_a_released_run_loads_without_its_config_and_resumes(tmp_path, monkeypatch):
     shutil.copytree(HERE / "run-v1", tmp_path / "run")
-    monkeypatch.syspath_prepend(HERE.parent / "training")  # for tiny_memory
+    monkeypatch.syspath_prepend(HERE.parent / "training")
+    importlib.import_module("tiny_memory")
     saved = torch.load(HERE / "run-v1" / "last.ckpt")
     assert saved["global_step"] == 2
     torch.testing.assert_close(load_memory(HERE / "run-v1" / "last.ckpt").state_dict(), saved["weights"])

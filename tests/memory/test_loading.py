@@ -45,7 +45,6 @@ def test_every_built_in_name_loads_in_eval_mode(name):
 
 def test_a_file_brings_back_class_settings_and_weights(mine):
     save_memory(mine, "mine.pt")
-    del sys.modules["my_memory"]
     loaded = load_memory("mine.pt", note="changed")
     assert type(loaded).__name__ == "Mine" and loaded.settings == {"width": 3, "note": "changed"}
     torch.testing.assert_close(loaded.state_dict(), mine.state_dict(), rtol=0, atol=0)
@@ -63,18 +62,30 @@ def test_a_run_folder_gives_its_newest_weights(mine):
 def test_settings_are_saved_as_plain_values_or_refused(mine):
     save_memory(type(mine)(note=[Path("a"), (1, 2.0)]), "mine.pt")
     assert torch.load("mine.pt", weights_only=True)["settings"]["note"] == ["a", (1, 2.0)]
-    with pytest.raises(InputError, match="note is a ReLU"):
-        save_memory(type(mine)(note=torch.nn.ReLU()), "mine.pt")
+    with pytest.raises(InputError, match="note is a set"):
+        save_memory(type(mine)(note={1}), "mine.pt")
     assert load_memory("mine.pt").settings["note"] == ["a", (1, 2.0)]
 
 
-@pytest.mark.parametrize("class_path", ["os.mkdir", "pathlib.Path", "script.Mine", "script.helper"])
+@pytest.mark.parametrize("class_path", ["os.mkdir", "pathlib.Path", "vin.storage.Path", "vin.memory.Memory"])
 def test_a_checkpoint_can_name_only_a_memory(mine, class_path):
-    Path("script.py").write_text("import os\nos.mkdir('made')\ndef helper(path): pass\n")
     save_memory(mine, "mine.pt")
     with pytest.raises(InputError, match="subclass"):
         load_memory(forge(class_path=class_path, settings={"path": "made"}))
     assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"class_path": "theirs.Mine"}, {"settings": {"note": [{"vin-module": "theirs.Mine", "arguments": {}}]}}],
+)
+def test_a_file_imports_nothing_and_says_how_to_trust_its_module(mine, changes):
+    Path("theirs.py").write_text(f"{SOURCE}\nopen('ran', 'w').close()")
+    save_memory(mine, "mine.pt")
+    sys.path.remove(os.getcwd())
+    with pytest.raises(InputError, match="--import theirs"):
+        load_memory(forge(**changes))
+    assert not Path("ran").exists() and os.getcwd() not in sys.path
 
 
 def test_what_cannot_load_says_why(mine):

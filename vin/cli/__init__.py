@@ -27,7 +27,7 @@ EXPERIMENTS = ("revisit", "decoder", "surface", "match", "gauge", "places")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What a user can mend is one line, without a traceback."""
     try:
-        module, rest = _route(list(sys.argv[1:] if argv is None else argv))
+        module, rest = _route(_after_imports(sys.argv[1:] if argv is None else argv))
         return importlib.import_module(f"vin.cli.{module}").main(rest) or 0
     except (InputError, FloatingPointError) as error:
         message = str(error)
@@ -37,6 +37,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     print("vin: error:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
     return 1
+
+
+def _after_imports(argv: Sequence[str]) -> list[str]:
+    """Import each ``--import MODULE``, which any command takes, and return the other words."""
+    parser = argparse.ArgumentParser("vin", add_help=False, allow_abbrev=False)
+    parser.add_argument("--import", action="append", default=[], dest="modules")
+    given, rest = parser.parse_known_args(argv)
+    for module in given.modules:
+        from vin.memory.classes import import_named
+
+        import_named(module)
+    return rest
 
 
 def _route(argv: list[str]) -> tuple[str, list[str]]:
@@ -57,6 +69,7 @@ def _route(argv: list[str]) -> tuple[str, list[str]]:
 def _choose(program: str, what: str, choices: Mapping[str, str], argv: list[str]) -> str:
     parser = argparse.ArgumentParser(program, epilog=f"'{program} {what.upper()} --help' lists the options of each.")
     parser.add_argument("--version", action="version", version=f"vin {__version__}")
+    parser.add_argument("--import", metavar="MODULE", help="trust a module of yours that a stored file or run names")
     options = parser.add_subparsers(dest=what, required=True)
     for name, summary in choices.items():
         options.add_parser(name, help=summary)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, PoseLike, PoseTW, as_pose
 from vin.memory.records import Context, Frames, Queries, View, check_shape
 from vin.memory.state import Contents, MemoryState
+from vin.modules.configurable import Configurable
 from vin.modules.table import Table, align, take_rows
 
 
@@ -29,29 +28,15 @@ class Step:
     context: Context | None = None  # if the queries ask for it
 
 
-class Memory(nn.Module):
+class Memory(Configurable):
     """Takes frames, and answers causal questions about the views ahead.
 
     A subclass implements `write` and `read`, and is then looped over the frames; or it overrides `run` to take
     many frames at once. Its constructor's arguments, kept in ``settings``, go into its checkpoints.
     """
 
-    settings: dict[str, Any]
     needs_depth = True
     needs_odometry = True
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        memory = super().__new__(cls)
-        signature = inspect.signature(cls.__init__)
-        bound = signature.bind_partial(memory, *args, **kwargs)
-        bound.apply_defaults()
-        settings: dict[str, Any] = {}
-        for name, value in list(bound.arguments.items())[1:]:
-            kind = signature.parameters[name].kind
-            if kind != inspect.Parameter.VAR_POSITIONAL:
-                settings |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
-        memory.__dict__["settings"] = settings
-        return memory
 
     def write(self, contents: Contents, frame: Frames) -> Contents:
         """Return new contents that include ``frame`` (``T`` is 1). At first ``contents`` is an empty mapping."""

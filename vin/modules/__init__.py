@@ -1,6 +1,7 @@
 """Layers that stand alone in any PyTorch model."""
 
 from vin.modules.causal_history import causal_history_mask, history_ages, history_from_trajectory
+from vin.modules.configurable import Configurable
 from vin.modules.directions import direction_harmonics, familiarity
 from vin.modules.place_compatibility import ChannelScore, CosineHead, PlaceBelief, PlaceCompatibility
 from vin.modules.qh_directional_history import (
@@ -15,6 +16,7 @@ from vin.modules.two_view_gauge import Gauge, TwoViewGauge
 
 __all__ = [
     "ChannelScore",
+    "Configurable",
     "CosineHead",
     "Gauge",
     "PlaceBelief",

@@ -16,6 +16,7 @@ from vin.errors import InputError
 from vin.exams.revisit.task import Task
 from vin.exams.revisit.views import ViewTask
 from vin.memory import Memory
+from vin.memory.building import untrained
 from vin.memory.handwritten import HANDWRITTEN
 from vin.memory.loading import load_memory
 
@@ -82,7 +83,7 @@ def load_methods(specs: Sequence[str], controls: bool, device: torch.device, see
             has_controls = controls and next(memory.parameters(), None) is not None
             methods.append(Method(name, spec, memory, with_emptied=has_controls))
             if has_controls:
-                methods.append(Method(name, spec, type(memory)(**memory.settings).to(device), "untrained"))
+                methods.append(Method(name, spec, untrained(memory).to(device), "untrained"))
     return methods
 
 

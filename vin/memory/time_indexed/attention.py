@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vin.geometry import PoseTW
 from vin.memory.state import Contents, MemoryState
-from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory
+from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory, check_counts
 from vin.memory.time_indexed.decoder import HEADS, Recalled
 from vin.memory.time_indexed.sightings import retrieve_by_overlap, sight
 from vin.memory.time_indexed.tokens import mlp, waves
@@ -102,6 +102,7 @@ class WindowedTransformer(FrameAttention):
         decoder_widths: Sequence[int] = (32, 64, 96, 128),
     ) -> None:
         super().__init__(channels, appearance, patch, features, width, layers, side, decoder_widths)
+        check_counts(window=window)
         self.window = window
 
     def keeps(self, number: Tensor, frames_seen: Tensor) -> Tensor:
@@ -134,6 +135,7 @@ class KeyframeAttention(FrameAttention):
         decoder_widths: Sequence[int] = (32, 64, 96, 128),
     ) -> None:
         super().__init__(channels, appearance, patch, features, width, layers, side, decoder_widths)
+        check_counts(retrieved=retrieved, every=every)
         self.retrieved, self.every = retrieved, every
 
     def keeps(self, number: Tensor, frames_seen: Tensor) -> Tensor:

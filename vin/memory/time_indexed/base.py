@@ -24,6 +24,12 @@ _APPEARANCES = ("labels", "rgb", "latent", "none")
 _VIEWS_AT_ONCE = 64  # bounds the attention maps of a call with many questions
 
 
+def check_counts(**counts: int) -> None:
+    for name, value in counts.items():
+        if value < 1 or value != int(value):
+            raise InputError(f"{name}: got {value}; it needs a whole number, at least 1")
+
+
 class Question(NamedTuple):
     frames_seen: Tensor  # [B, Q], since the start of the episode
     odom_from_current: PoseTW  # [B, Q]
@@ -61,9 +67,7 @@ class TimeIndexedMemory(Memory):
         super().__init__()
         if appearance not in _APPEARANCES:
             raise InputError(f"appearance: got {appearance!r}; it needs one of {', '.join(_APPEARANCES)}")
-        for name, value in self.settings.items():
-            if name != "channels" and isinstance(value, int | float) and (value < 1 or value != int(value)):
-                raise InputError(f"{name}: got {value}; it needs a whole number, at least 1")
+        check_counts(patch=patch, features=features, width=width, layers=layers, side=side)
         if width % HEADS:
             raise InputError(f"width: got {width}; it needs a multiple of {HEADS}")
         self.patch, self.side = patch, side

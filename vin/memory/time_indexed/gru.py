@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vin.geometry import PoseTW
 from vin.geometry.solver import full_precision
 from vin.memory.state import Contents, MemoryState
-from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory
+from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory, check_counts
 from vin.memory.time_indexed.decoder import Recalled
 from vin.memory.time_indexed.tokens import mlp, resize, waves
 from vin.modules.table import Table, take_rows
@@ -45,6 +45,7 @@ class GruMemory(TimeIndexedMemory):
         decoder_widths: Sequence[int] = (32, 64, 96, 128),
     ) -> None:
         super().__init__(channels, appearance, patch, features, width, layers, side, decoder_widths)
+        check_counts(hidden=hidden)
         self.summary = nn.Linear(_POOLED**2 * features, 4 * width)
         self.motion = mlp(2 * _POSE_CUES, width, 4 * width)
         self.norm = nn.LayerNorm(4 * width)  # keeps the gates from saturating
