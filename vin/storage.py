@@ -1,8 +1,10 @@
 """Versioned files of tensors, written atomically and read without unpickling."""
 
+import io
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +13,45 @@ import torch
 from vin.errors import InputError
 
 
-def check_output_folder(folder: Path) -> None:
+def check_output_folder(folder: Path, option: str = "--out") -> None:
     """Refuse, before any work, a ``folder`` that could not be made or written to."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        raise InputError(f"--out: {nearest} is not a folder; choose another")
+        raise InputError(f"{option}: {nearest} is not a folder; choose another")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"--out: {nearest} cannot be written to; choose another")
+        raise InputError(f"{option}: {nearest} cannot be written to; choose another")
 
 
-def save_atomically(path: str | Path, payload: Mapping[str, Any]) -> None:
-    """A crash leaves the old file or the new one, never half of either."""
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Name ``path`` in the error of a full or read-only disk."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: it cannot be written ({error.strerror})") from error
+
+
+def write_atomically(path: str | Path, data: bytes | memoryview) -> None:
+    """A crash or a full disk leaves the old file or the new one, never half of either."""
     partial = Path(f"{path}.{os.getpid()}.partial")
     if Path(path).is_dir() or not partial.parent.is_dir():
         raise InputError(f"{path}: it cannot be written; give the name of a file in a folder that exists")
     try:
-        with partial.open("wb") as file:
-            torch.save(payload, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()
+
+
+def save_atomically(path: str | Path, payload: Mapping[str, Any]) -> None:
+    archive = io.BytesIO()  # writing to a file, torch reports a full disk as an internal error
+    torch.save(payload, archive)
+    write_atomically(path, archive.getbuffer())
 
 
 def save_versioned(path: str | Path, kind: str, version: int, payload: Mapping[str, Any]) -> None:

@@ -8,15 +8,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from vin.cli import main
 from vin.data.draws import Draws
 from vin.data.worlds import YardRanges, training_yards
-from vin.exams.revisit.batches import world_batches
-from vin.exams.revisit.settings import Settings
 from vin.memory.loading import load_memory
 from vin.training.config import parse_settings
 from vin.training.revisit.data import Orders, RevisitData
 from vin.training.revisit.questions import ask
-from vin.training.revisit.settings import RevisitSettings, Source, Worlds
+from vin.training.revisit.settings import RevisitSettings, Source
 from vin.training.revisit.unroll import unroll
-from vin.training.revisit.worlds import WorldSampler
 
 CLIPS = "{path: walks, frames: 8, size: [12, 9], batch_size: 2, questions: 2}"
 
@@ -142,8 +139,23 @@ def test_every_generated_world_trains_and_validates(project, world, source, scor
     assert len(board.Scalars(f"it.{score}/learned")) == 1 and "views/it" in board.Tags()["images"]
 
 
-def test_the_rivals_in_generated_rooms_are_tuned_as_the_exam_tunes_them():
-    source = Worlds(world="rooms", validation={"frames": 40, "width": 8, "height": 8, "steps_per_lap": 20})
-    exam = Settings(["map"], world="rooms", worlds=1, frames=40, size=8, steps_per_lap=20, split="validation")
-    [(_, task)] = world_batches(exam, torch.device("cpu"))[0].tasks()
-    assert WorldSampler("it", source).task(0, "cpu").rival_settings("map") == task.rival_settings("map") != {}
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("path: a.npz, frames: 8, size: [12, 12], validation_frames: 9", "--data a.npz --max_width 12"),
+        (
+            "world: rooms, exam_worlds: 1, ranges: {frames: 8, width: 8, height: 8}, "
+            "validation: {frames: 40, steps_per_lap: 20, noise: 1, depth_noise: 0.1}",
+            "--world rooms --worlds 1 --split validation --size 8 --frames 40 --steps_per_lap 20 --noise 1 "
+            "--depth_noise 0.1",
+        ),
+    ],
+    ids=["recording", "rooms"],
+)
+def test_the_closing_exam_on_pictures_gives_evals_scores(project, write_recording, source, words):
+    write_recording("a.npz", size=(48, 36))
+    train("--data", f"{{it: {{{source}}}}}", "--trainer.max_steps", "1", "--rivals", "[map]", "--exam", "true")
+    again = f"eval revisit --memory runs/tiny/weights.pt map --no_controls --out runs/tiny/exam/again {words}"
+    assert main(again.split()) == 0
+    closing, again = ({row["memory"]: row["psnr_revisit"] for row in exam_rows(name)} for name in ("it", "again"))
+    assert closing == again

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from vin.cli import main
 from vin.memory.loading import load_memory
@@ -24,15 +25,16 @@ TRAIN = ["train", "--config", "tiny.yaml"]
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
+from pathlib import Path
 from vin.cli import main
 
-def save(payload, file, save=torch.save):
-    save(payload, file)
-    if payload["global_step"] == 4:
-        file.truncate(1000)
+def replace(partial, path, replace=Path.replace):
+    if Path(path).name == "last.ckpt" and torch.load(partial)["global_step"] == 4:
+        os.truncate(partial, 1000)
         os.kill(os.getpid(), signal.SIGKILL)
+    replace(partial, path)
 
-torch.save = save
+Path.replace = replace
 main(sys.argv[1:])
 """
 
@@ -233,7 +235,10 @@ def test_a_resume_that_cannot_work_changes_nothing(project, capsys):
     assert "damaged" in capsys.readouterr().err and files() == before
 
 
-def test_two_ranks_draw_their_own_walks_and_agree_with_each_other_and_with_one_process(project, write_recording):
+def test_two_ranks_draw_their_own_walks_and_agree_with_each_other_and_with_one_process(
+    project, write_recording, monkeypatch
+):
+    monkeypatch.setenv("SLURM_NTASKS", "1")  # under which Lightning, left alone, starts one process
     write_recording("one/a.npz", 30)  # fewer recordings than ranks
     for number, frames in enumerate((9, 24, 31, 40)):
         write_recording(f"many/{number}.npz", frames)
@@ -248,3 +253,20 @@ def test_two_ranks_draw_their_own_walks_and_agree_with_each_other_and_with_one_p
     alone = Validation(RevisitData(parse_settings(RevisitSettings, words)), "rgb")
     scores = alone.scores(load_memory("runs/tiny"), torch.device("cpu"))
     assert len(scores) == 2 and first["scores"] == second["scores"] == pytest.approx(scores, abs=1e-6)
+
+
+def test_a_run_resumes_from_the_checkpoint_that_is_named_and_keeps_the_later_one(project, capsys):
+    assert main([*TRAIN, "--trainer.max_steps", "2"]) == 0
+    Path("runs/tiny/backup.ckpt").write_bytes(Path("runs/tiny/last.ckpt").read_bytes())
+    assert main(["train", "--resume", "runs/tiny", "--trainer.max_steps", "5"]) == 0
+    capsys.readouterr()
+    assert main(["train", "--resume", "runs/tiny/backup.ckpt", "--trainer.max_steps", "3"]) == 0
+    assert "from step 2" in capsys.readouterr().err
+    assert [torch.load(f"runs/tiny/{name}.ckpt")["global_step"] for name in ("backup", "last", "last.1")] == [2, 3, 5]
+
+
+def test_tensorboard_gets_the_settings_by_their_dotted_names(project):
+    assert main([*TRAIN, "--optimizer.lr", "0.02"]) == 0
+    [content] = EventAccumulator("runs/tiny").Reload().PluginTagToContent("hparams").values()
+    settings = parse_session_start_info_plugin_data(content).hparams
+    assert settings["optimizer.lr"].number_value == 0.02 and settings["data.yard.world"].string_value == "yard"

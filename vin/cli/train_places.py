@@ -71,8 +71,6 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         require(self.batch > 1, "batch", self.batch, "at least 2")
-        if self.images is not None:  # the parser gives an optional section as a bare namespace, which nothing checks
-            self.images = ImageSettings(**vars(self.images))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -28,7 +28,12 @@ def main(argv: Sequence[str]) -> None:
 
 def parse(kind: type[Settings], argv: Sequence[str]) -> Settings:
     sections = {"data.WORLDS": Worlds, "data.RECORDINGS": Recordings}
-    return parse_settings(kind, argv, "Train a model from a config.", sections)
+    settings = parse_settings(kind, argv, "Train a model from a config.", sections)
+    if settings.resume and (path := settings.memory.class_path) and any(path in word for word in argv):
+        from vin.memory.classes import import_named
+
+        import_named(path.rpartition(".")[0])  # the user named it, and not only the run's folder
+    return settings
 
 
 def finish(experiment: RevisitExperiment, folder: Path) -> None:

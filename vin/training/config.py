@@ -15,7 +15,7 @@ import yaml
 from vin.errors import InputError
 
 SHIPPED = Path(__file__).parents[1] / "configs"  # a link to configs/ in a checkout, a copy in a wheel
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE, CHECKPOINT_FILE = "config.yaml", "last.ckpt"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -105,7 +105,7 @@ class RunSettings:
         name: The run goes to OUT/NAME, or to OUT/NAME-2 and so on where that is taken. By default the config's name.
         out: The folder of runs.
         seed: Fixes the first weights and every batch.
-        resume: A run's folder. It goes on from its last checkpoint, with its own settings.
+        resume: A run's folder, or a checkpoint in it. It goes on from the last or that one, with its own settings.
         exam: End by printing the exam's table.
     """
 
@@ -122,6 +122,15 @@ class RunSettings:
         require(0 <= self.seed < 2**63, "seed", self.seed, "a whole number from 0 to 2**63 - 1")
         require(Path(self.name).name not in ("", ".."), "name", repr(self.name), "a name for the run's folder")
         require(bool(self.out), "out", "nothing", "a folder")
+
+    def resumed_folder(self) -> Path | None:
+        path = Path(self.resume) if self.resume else None
+        return path.parent if path is not None and path.is_file() else path
+
+    def checkpoint(self) -> Path | None:
+        """The file to go on from. A run that was killed before its first checkpoint has none, and starts again."""
+        files = (Path(self.resume), Path(self.resume, CHECKPOINT_FILE)) if self.resume else ()
+        return next((file for file in files if file.is_file()), None)
 
     def to_yaml(self) -> str:
         return yaml.dump(asdict(self) | {"resume": None}, Dumper=_Dumper, sort_keys=False)
@@ -157,7 +166,7 @@ def build(kind: type[Settings], values: Any, where: str = "") -> Settings:
         key = f"{where}.{name}".lstrip(".")
         if name not in hints:
             raise InputError(f"{key}: there is no such setting; {where or 'a config'} has {', '.join(hints)}")
-        checked[name] = (build if is_dataclass(hints[name]) else _typed)(hints[name], value, key)
+        checked[name] = _typed(hints[name], value, key)
     try:
         return kind(**checked)
     except InputError as error:
@@ -166,6 +175,13 @@ def build(kind: type[Settings], values: Any, where: str = "") -> Settings:
 
 
 def _typed(hint: Any, value: Any, key: str) -> Any:
+    # Sections and free mappings do not go to jsonargparse, which imports any class that they name.
+    sections: list[Any] = [kind for kind in (hint, *get_args(hint)) if is_dataclass(kind)]
+    if sections:
+        return None if value is None and hint is not sections[0] else build(sections[0], value, key)
+    if hint == dict[str, Any]:
+        require(isinstance(value, dict), key, "nothing" if value is None else repr(value), "names and values")
+        return value
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=hint)
     needed = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
@@ -187,7 +203,7 @@ def read_config(argv: Sequence[str]) -> dict[str, Any]:
         folder = path.parent if path.is_file() else path
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(f"{path}: it has no {CONFIG_FILE}; --resume needs the folder of a run")
-        config = _read_yaml(folder / CONFIG_FILE) | {"resume": str(folder)}
+        config = _read_yaml(folder / CONFIG_FILE) | {"resume": str(folder if path.name == CONFIG_FILE else path)}
     elif name is not None:
         path = find_config(name)
         config = {"name": path.stem} | _with_base(path)

@@ -51,6 +51,8 @@ class Experiment(LightningModule):
             raise InputError("trainer: it has no limit; set trainer.max_steps or trainer.max_minutes")
         self.seconds = 0.0  # of training, over all sittings; the ranks agree on it
         self.last_loss = math.nan
+        self.signalled = False  # this rank was told to save
+        self.must_save = False  # some rank was, before this step ended
         self.groups = self._parameter_groups()
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
@@ -97,9 +99,12 @@ class Experiment(LightningModule):
         parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
         clock = torch.full_like(norm, monotonic() - self._started)
+        signalled, self.signalled = self.signalled, False
         # The one collective and the one wait for the device in a step. All ranks stop, save and validate on its word.
-        shared = self.trainer.strategy.reduce(torch.stack([self._terms["total"], norm, clock]), reduce_op="sum")
-        self.last_loss, gradient, seconds = (value / self.trainer.world_size for value in shared.tolist())
+        ours = torch.stack([self._terms["total"], norm, clock, torch.full_like(norm, signalled)])
+        shared = self.trainer.strategy.reduce(ours, reduce_op="sum").tolist()
+        self.last_loss, gradient, seconds, signals = (value / self.trainer.world_size for value in shared)
+        self.must_save = signals > 0
         if not math.isfinite(self.last_loss + gradient):
             raise FloatingPointError(f"step {self.global_step + 1}: {gather(self._non_finite())[0]}")
         nn.utils.clip_grads_with_norm_(parameters, settings.clip, norm)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import logging
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
@@ -23,9 +25,10 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import examined
-from vin.memory.loading import CHECKPOINT_FILE
-from vin.storage import check_output_folder, load_versioned, save_atomically
-from vin.training.config import CONFIG_FILE, RunSettings
+from vin.storage import check_output_folder, load_versioned, save_atomically, write_atomically
+from vin.training import cluster
+from vin.training.board import Board
+from vin.training.config import CHECKPOINT_FILE, CONFIG_FILE, RunSettings
 from vin.training.experiment import Experiment
 
 
@@ -35,16 +38,17 @@ def fit(experiment: Experiment, data: LightningDataModule | None = None) -> Path
     Every rank returns; ``experiment.trainer.is_global_zero`` tells which one should write the results.
     """
     settings = experiment.settings
-    checkpoint = Path(settings.resume) / CHECKPOINT_FILE if settings.resume else None
-    if checkpoint is not None and checkpoint.exists():
+    checkpoint = _own_checkpoint(experiment) or settings.checkpoint()
+    folder = settings.resumed_folder() if checkpoint is None else checkpoint.parent
+    if folder is not None:
+        check_output_folder(folder, "--resume")
+    if checkpoint is not None:
         _check_checkpoint(checkpoint, experiment)
-    else:
-        checkpoint = None  # a run that was killed before its first checkpoint starts again
-    run = _Run(experiment)
+    run = _Run(experiment, folder, checkpoint)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     trainer = _trainer(settings, run)
-    with warnings.catch_warnings(), _repeatable(trainer.strategy.root_device):
+    with warnings.catch_warnings(), _repeatable(trainer.strategy.root_device), _heeding_sigusr1(experiment):
         warnings.simplefilter("ignore", PossibleUserWarning)  # advice on loaders; ours are functions of the step
         warnings.filterwarnings("ignore", ".*LeafSpec.*")
         try:
@@ -80,8 +84,35 @@ def keep_earlier(path: Path) -> Path:
     if path.exists():
         names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
         # A copy, so that no moment is without the file.
-        next(name for name in names if not name.exists()).write_bytes(path.read_bytes())
+        write_atomically(next(name for name in names if not name.exists()), path.read_bytes())
     return path
+
+
+def _own_checkpoint(experiment: Experiment) -> Path | None:
+    """In a requeued job, the last checkpoint that this job wrote with these settings."""
+    if not cluster.was_requeued():
+        return None
+    settings = experiment.settings
+    first, resumed = Path(os.path.expanduser(settings.out)) / settings.name, settings.resumed_folder()
+    for folder in [resumed] if resumed else sorted(first.parent.glob(f"{glob.escape(first.name)}*")):
+        config, saved = folder / CONFIG_FILE, folder / CHECKPOINT_FILE
+        is_alike = config.is_file() and saved.is_file() and config.read_bytes() == settings.to_yaml().encode()
+        if is_alike and load_versioned(saved, *experiment.checkpoint_format).get("job") == cluster.job():
+            return saved
+    return None
+
+
+@contextmanager
+def _heeding_sigusr1(experiment: Experiment) -> Iterator[None]:
+    """The handler only leaves word, since a checkpoint from the middle of a step would be of no step at all."""
+    if not hasattr(signal, "SIGUSR1") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGUSR1, lambda *_: setattr(experiment, "signalled", True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 @contextmanager
@@ -132,7 +163,8 @@ def _trainer(settings: RunSettings, run: _Run) -> Trainer:
         max_epochs=-1,
         logger=False,
         callbacks=[run],
-        plugins=[_AtomicFiles()],
+        plugins=[_AtomicFiles(), *cluster.environment(wanted)],
+        default_root_dir=os.devnull,  # under SLURM, Lightning resumes from any hpc_ckpt file that it finds here
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -148,10 +180,10 @@ class _AtomicFiles(TorchCheckpointIO):
 class _Run(Callback):
     """Owns the folder, and after each step validates, saves or stops. One bar follows steps and minutes alike."""
 
-    folder: Path
-
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, resumed: Path | None, checkpoint: Path | None) -> None:
         self.experiment, self.settings = experiment, experiment.settings
+        self.resumed, self.checkpoint = resumed, checkpoint
+        self.folder = resumed or Path(self.settings.out)  # until `setup` has made the run's own
         status = TextColumn("{task.fields[status]}", markup=False)
         columns = *Progress.get_default_columns()[1:], TimeElapsedColumn(), status
         self.bar = Progress(*columns, console=Console(stderr=True, markup=False, highlight=False), refresh_per_second=2)
@@ -161,7 +193,8 @@ class _Run(Callback):
         # Only now, when the ranks can talk and every setting has been accepted, is anything written.
         folder = self._open_folder() if trainer.is_global_zero else None
         self.folder = Path(trainer.strategy.broadcast(str(folder)))
-        trainer.logger = TensorBoardLogger(self.folder, name="", version="", default_hp_metric=False)
+        trainer.logger = Board(self.folder)
+        trainer.logger.log_hyperparams(asdict(self.settings))
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         self.saved_at, self.validated = self.experiment.seconds, self._validations_due()
@@ -178,9 +211,13 @@ class _Run(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         experiment = self.experiment
         trainer.should_stop = experiment.progress >= 1
-        if trainer.should_stop or experiment.seconds - self.saved_at >= self.settings.trainer.checkpoint_seconds:
+        is_due = experiment.seconds - self.saved_at >= self.settings.trainer.checkpoint_seconds
+        is_ending = trainer.should_stop or (trainer.received_sigterm and trainer.world_size == 1)
+        if is_due or is_ending or experiment.must_save:
             trainer.save_checkpoint(self.folder / CHECKPOINT_FILE, weights_only=False)  # with the optimiser
             self.saved_at = experiment.seconds
+        if experiment.must_save and trainer.is_global_zero and not is_ending:
+            cluster.requeue()
         status = f"step {trainer.global_step}  loss {experiment.last_loss:.4g}"
         self.bar.update(self.task, completed=experiment.progress, status=status)
         if self.visible and not self.bar.console.is_terminal and int(experiment.progress * 10) > self.reported:
@@ -189,6 +226,9 @@ class _Run(Callback):
         if self._validations_due() > self.validated:
             self.validated = self._validations_due()
             self._validate(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["job"] = cluster.job()
 
     def _validations_due(self) -> int:
         return int(self.experiment.progress * self.settings.trainer.validations)
@@ -203,12 +243,12 @@ class _Run(Callback):
 
     def _open_folder(self) -> Path:
         settings = self.settings
-        folder = Path(settings.resume) if settings.resume else new_folder(settings.out, settings.name)
-        config, text = folder / CONFIG_FILE, settings.to_yaml()
-        if not config.exists() or config.read_text() != text:
-            partial = folder / f"{CONFIG_FILE}.partial"
-            partial.write_text(text)
-            partial.replace(keep_earlier(config))
+        folder = self.resumed or new_folder(settings.out, settings.name)
+        config, text = folder / CONFIG_FILE, settings.to_yaml().encode()
+        if not config.exists() or config.read_bytes() != text:
+            write_atomically(keep_earlier(config), text)
+        if self.checkpoint not in (None, folder / CHECKPOINT_FILE):
+            keep_earlier(folder / CHECKPOINT_FILE)  # it may be of a later step than the one that the run goes on from
         for partial in folder.glob("*.partial"):  # left by a kill during a write
             partial.unlink()
         return folder

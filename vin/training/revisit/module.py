@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from vin.data.episode import Episode
@@ -17,12 +14,15 @@ from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import check_fit
 from vin.memory import LearnedMemory, Memory, Step
-from vin.memory.loading import CHECKPOINT_FILE, FORMAT, VERSION, describe, load_memory, memory_class
+from vin.memory.building import adapted, check_rebuilds, construct, from_config
+from vin.memory.classes import find_class
+from vin.memory.loading import FORMAT, VERSION, describe, open_memory
 from vin.memory.loss import RevisitLoss, pose_loss
+from vin.training.board import Board
 from vin.training.config import require
 from vin.training.experiment import Experiment
 from vin.training.revisit.data import RevisitData
-from vin.training.revisit.pictures import map_figure, views_picture
+from vin.training.revisit.pictures import map_figure, views_figure
 from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
 from vin.training.revisit.unroll import unroll
@@ -42,7 +42,8 @@ class RevisitExperiment(Experiment):
         examples = {name: data.example(name).episode for name in data.samplers}
         memory = build_memory(data.settings, next(iter(examples.values()))) if memory is None else memory
         super().__init__(memory.train(), data.settings)
-        describe(memory)  # settings that cannot be saved are refused now, and not at the first checkpoint
+        describe(memory)  # what cannot be saved is refused now, and not at the first checkpoint
+        check_rebuilds(memory)
         for name, episode in examples.items():
             _check_takes(memory, episode, name)
             _check_asks(data.samplers[name].source, episode, name)
@@ -67,18 +68,16 @@ class RevisitExperiment(Experiment):
 
     def validate(self) -> dict[str, float]:
         scores = self.validation.scores(self.model, self.device)
-        if self.trainer.is_global_zero and isinstance(self.logger, TensorBoardLogger):
-            writer = self.logger.experiment
-            charts = {name.rpartition("/")[0] for name in scores}
-            writer.add_custom_scalars({"validation": {chart: ["Multiline", [f"{chart}/"]] for chart in charts}})
+        if self.trainer.is_global_zero and isinstance(board := self.logger, Board):
+            board.log_charts("validation", {name.rpartition("/")[0] for name in scores})
             for name in self.data.samplers:
                 batch = self.data.example(name, self.device)
                 step = self._answer(batch)
-                writer.add_image(f"views/{name}", views_picture(step, batch), self.global_step)
+                board.log_figure(f"views/{name}", views_figure(step, batch), self.global_step)
                 if callable(map_points := getattr(self.model, "map_points", None)):
                     found = map_points(step.state)
                     figure = map_figure(found.points[0][found.mask[0]], step, batch)
-                    writer.add_figure(f"map/{name}", figure, self.global_step, close=False)
+                    board.log_figure(f"map/{name}", figure, self.global_step)
         return scores
 
     def on_train_end(self) -> None:
@@ -99,19 +98,21 @@ class RevisitExperiment(Experiment):
 
 def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
     """The memory that ``settings`` name. A fresh one's ``channels`` and ``appearance`` default to the data's."""
-    wanted = settings.memory
-    if settings.resume and (saved := Path(settings.resume) / CHECKPOINT_FILE).exists():
-        return load_memory(saved, **wanted.init_args)
+    wanted, named = settings.memory, not settings.resume  # a resumed run's settings come from its folder
     torch.manual_seed(settings.seed)
-    if wanted.start_from:
-        memory = load_memory(wanted.start_from, **wanted.init_args)
-        if wanted.class_path and not isinstance(memory, memory_class(wanted.class_path)):
-            raise InputError(f"{wanted.start_from}: it is a {type(memory).__name__}, and not {wanted.class_path}")
-        return memory
-    kind = memory_class(wanted.class_path or "")
-    of_data = {"channels": example.appearance.shape[2], "appearance": example.kind}
-    taken = {name: value for name, value in of_data.items() if name in inspect.signature(kind.__init__).parameters}
-    return load_memory(kind, **taken | wanted.init_args)
+    if saved := settings.checkpoint():
+        return open_memory(saved, wanted.init_args, named=False)
+    kind = find_class(wanted.class_path, Memory, named=named) if wanted.class_path else None
+    if not wanted.start_from:
+        assert kind is not None
+        of_data = {"channels": example.appearance.shape[2], "appearance": example.kind}
+        return construct(kind, from_config(wanted.init_args, named=named), kind.__name__, of_data)
+    if kind is not None and not isinstance(start := open_memory(wanted.start_from, {}, named=named), kind):
+        if not issubclass(kind, type(start)):
+            raise InputError(f"{wanted.start_from}: it is a {type(start).__name__}, and not {wanted.class_path}")
+        return adapted(start, kind, from_config(wanted.init_args, named=named), wanted.start_from)
+    torch.manual_seed(settings.seed)
+    return open_memory(wanted.start_from, wanted.init_args, named=named)
 
 
 def build_part(data: RevisitData, part: str, **added: Any) -> LearnedMemory:
@@ -120,7 +121,7 @@ def build_part(data: RevisitData, part: str, **added: Any) -> LearnedMemory:
     if not isinstance(memory, LearnedMemory):
         raise InputError(f"memory: got a {type(memory).__name__}; only a LearnedMemory has a {part} to train alone")
     if not any(name == part for name, _ in memory.named_modules()):
-        weights, memory = memory.state_dict(), type(memory)(**memory.settings | added)
+        weights, memory = memory.state_dict(), type(memory)(**memory.arguments() | added)
         memory.load_state_dict(weights, strict=False)
     memory.requires_grad_(False).get_submodule(part).requires_grad_(True)
     return memory

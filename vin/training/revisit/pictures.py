@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-import torch
-from matplotlib import colormaps
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -14,29 +15,40 @@ from vin.exams.revisit.figures import view_colours
 from vin.memory import Step
 from vin.training.revisit.questions import Batch
 
-_MOST_VIEWS, _MOST_POINTS, _STRIP_HEIGHT = 6, 50_000, 8
+_MOST_VIEWS, _MOST_POINTS = 6, 50_000
+_TILE_INCHES, _STRIP_SHAPE = 1.8, 0.2
 
 
-def views_picture(step: Step, batch: Batch) -> Tensor:
-    """``[3, H, W]``, a column for each question about the first walk.
-
-    The rows are the true and predicted appearance, the true and predicted depth, and the uncertainty.
-    """
+def views_figure(step: Step, batch: Batch) -> Figure:
+    """A column for each question about the first walk, and a named row for each true or predicted image."""
     view = step.view
     shown = slice(None, None, -(-batch.after.shape[1] // _MOST_VIEWS))
-    size = view.appearance.shape[-2:]
-    depth = resample(batch.true_depth[0, shown], *size)
-    rows = []
-    if batch.episode.kind != "none":
-        first = batch.episode[:1, :1].to("cpu")
-        rows += [_colours(images[0, shown], first) for images in (batch.true_appearance, view.appearance)]
-    rows.append(_shades(depth / depth.max(), "viridis"))
+    height, width = view.appearance.shape[-2:]
+    depth = resample(batch.true_depth[0, shown], height, width)
+    colours = {"true": batch.true_appearance, "predicted": view.appearance} if batch.episode.kind != "none" else {}
+    first, depths = batch.episode[:1, :1].to("cpu"), Normalize(0, float(depth.max()))
+    rows: list[tuple[str, np.ndarray, dict[str, Any]]] = [
+        (name, _colours(images[0, shown], first), {}) for name, images in colours.items()
+    ]
+    rows.append(("true\ndepth (m)", _plain(depth), {"norm": depths}))
     if view.depth is not None:
-        rows.append(_shades(view.depth[0, shown] / depth.max(), "viridis"))
+        rows.append(("predicted\ndepth (m)", _plain(view.depth[0, shown]), {"norm": depths}))
     if view.uncertainty is not None:
-        rows.append(_shades(view.uncertainty[0, shown] / view.uncertainty[0, shown].max(), "magma"))
-    tiles = torch.stack(rows).repeat_interleave(_STRIP_HEIGHT if size[0] == 1 else 1, -2)
-    return torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=1.0).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+        spread = _plain(view.uncertainty[0, shown])
+        rows.append(("uncertainty", spread, {"norm": Normalize(0, spread.max()), "cmap": "magma"}))
+
+    tall = _TILE_INCHES * max(height / width, _STRIP_SHAPE)
+    figure = Figure(figsize=(_TILE_INCHES * len(depth) + 1.6, (tall + 0.1) * len(rows) + 0.4), layout="constrained")
+    grid = figure.subplots(len(rows), len(depth), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for row, (name, images, style) in zip(grid, rows, strict=True):
+        row[0].set_ylabel(name, rotation=0, ha="right", va="center")
+        for axes, image in zip(row, images, strict=True):
+            drawn = axes.imshow(image, aspect="auto", interpolation="nearest", **style)
+        if style:
+            figure.colorbar(drawn, ax=row, pad=0.01, aspect=8 * tall)
+    for axes, after, target in zip(grid[0], batch.after[0, shown], batch.target[0, shown], strict=True):
+        axes.set_title(f"frame {int(target)}, after {int(after)}", fontsize="medium")
+    return figure
 
 
 def map_figure(points: Tensor, step: Step, batch: Batch) -> Figure:
@@ -54,10 +66,9 @@ def map_figure(points: Tensor, step: Step, batch: Batch) -> Figure:
     return figure
 
 
-def _colours(images: Tensor, truth: Episode) -> Tensor:
-    colours = np.stack([view_colours(image, truth) for image in images.detach().float().cpu().nan_to_num()])
-    return torch.from_numpy(colours).float().movedim(-1, 1)
+def _colours(images: Tensor, truth: Episode) -> np.ndarray:
+    return np.stack([view_colours(image, truth) for image in images.detach().float().cpu().nan_to_num()])
 
 
-def _shades(values: Tensor, scheme: str) -> Tensor:
-    return torch.from_numpy(colormaps[scheme](values.float().cpu().numpy())[..., :3]).float().movedim(-1, 1)
+def _plain(values: Tensor) -> np.ndarray:
+    return values.float().nan_to_num(0, 0, 0).numpy(force=True)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from vin.data.episode import Episode
-from vin.data.recordings import ReadOptions, Recording, open_recordings
+from vin.data.recordings import ReadOptions, Recording, open_recording, open_recordings
 from vin.errors import InputError
 from vin.exams.revisit.laser import LaserTask
 from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.task import Task
 from vin.geometry import PinholeCamera, PoseTW
 from vin.training.config import build
-from vin.training.revisit.augment import reshape_clip, resized
+from vin.training.revisit.augment import reshape_clip
 from vin.training.revisit.clips import choose_clip
 from vin.training.revisit.settings import Recordings
 
@@ -40,6 +40,7 @@ class ClipSampler:
         self.source = source
         width = math.ceil(max(source.size[0], source.size[1] * _WIDEST) * source.augment.zoom)
         self.options = build(ReadOptions, {"max_width": width} | source.read, f"data.{name}.read")
+        self.exam_options = replace(self.options, max_width=source.size[0])
         found = self._open(source.path)
         self.validation = self._open(source.validation_path) or _held_out(found, source.validation_share)
         held = {recording.path.resolve() for recording in self.validation}
@@ -79,13 +80,17 @@ class ClipSampler:
     def examined(self) -> list[Recording]:
         return self.validation or self.training
 
+    def open_examined(self, number: int) -> Recording:
+        """One of the `examined` recordings, as ``vin eval`` reads it at the width of a clip."""
+        return open_recording(self.examined[number].path, self.exam_options)
+
     def task(self, number: int, device: torch.device | str) -> Task:
-        """The exam on one of the `examined` recordings, at the size of a clip and with the odometry as recorded."""
-        recording = self.examined[number]
+        """The exam on one of the `examined` recordings, with the odometry as recorded."""
+        recording = self.open_examined(number)
         if recording.kind == "none":
             return LaserTask(recording)
         every = math.ceil(len(recording) / self.source.validation_frames)
-        task = PictureTask(resized(recording.read(slice(None, None, every)), *self.source.size), device=device)
+        task = PictureTask(recording.read(slice(None, None, every)), device=device)
         task.walks.name = str(recording.path)
         task.prepare()
         return task

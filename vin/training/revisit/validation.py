@@ -12,15 +12,15 @@ from vin.exams.revisit import Task, evaluate
 from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.task import NothingToAsk
 from vin.memory import Memory
-from vin.memory.loading import load_memory
+from vin.memory.loading import load_memory, open_memory
 from vin.training.experiment import gather
 from vin.training.revisit.data import RevisitData
 from vin.training.revisit.worlds import WorldSampler
 
 _RIVALS = {
     "labels": ("window", "keyframes", "map", "map-closure"),
-    "rgb": ("window", "keyframes", "map"),
-    "latent": ("window", "keyframes", "map"),
+    "rgb": ("map", "warp"),
+    "latent": ("map", "warp"),
     "none": ("map", "occupancy"),
 }
 
@@ -34,7 +34,7 @@ class Validation:
         self.samplers = data.samplers
         self.rivals = list(_RIVALS[kind]) if data.settings.rivals is None else data.settings.rivals
         for name in self.rivals:
-            load_memory(name)  # a wrong name is refused before the run starts
+            open_memory(name, {}, named=not data.settings.resume)  # a wrong name is refused before the run starts
         self._walks: list[tuple[str, str, int]] = []  # label, source and number
         for name, sampler in data.samplers.items():
             if isinstance(sampler, WorldSampler):
