@@ -90,12 +90,13 @@ def estimate_surface(depth: Tensor, camera: Camera) -> Surface:
     return Surface(depth, noise, normal, curvature.clamp(-0.7 / pixel, 0.7 / pixel))
 
 
-def guess_missing(surface: Surface) -> Surface:
-    """Give the pixels without depth a rough one from those around them, so that their colour can be kept."""
+def guess_missing(surface: Surface, guess: Tensor | None = None) -> Surface:
+    """Give the pixels without depth a ``guess``, by default from those around them, so that their colour is kept."""
     known = surface.depth > 0
-    coverage = known.flatten(0, 1)[:, None].to(surface.depth.dtype)
-    inverse = fill_holes(coverage / surface.depth.detach().where(known, 1.0).view_as(coverage), coverage).view_as(known)
-    guess = (inverse > 1e-3) / inverse.clamp_min(1e-3)
+    if guess is None:
+        coverage = known.flatten(0, 1)[:, None].to(surface.depth.dtype)
+        inverse = fill_holes(coverage / surface.depth.detach().where(known, 1.0).view_as(coverage), coverage)
+        guess = ((inverse > 1e-3) / inverse.clamp_min(1e-3)).view_as(known)
     noise = surface.noise.where(known, _GUESS_NOISE * guess + _LEAST_NOISE)
     return surface._replace(depth=surface.depth.where(known, guess), noise=noise)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from vin.geometry import PoseTW, yaw_pose
 from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.committed import Committed
+from vin.memory.learned.depth import commit_depth
 from vin.memory.learned.depth_model import is_metric
 from vin.memory.learned.edges import link_step
+from vin.memory.learned.scale import to_map
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.tracking import Track
 from vin.memory.learned.unwarp import LEFT_OVER, unwarp
@@ -34,7 +36,10 @@ def commit(
     recognition: list[Tensor],
 ) -> Committed:
     """For ``items`` ``[B]``. In training, the place head's loss is added to ``recognition``."""
-    cells, poses = before.cells, track.smoothed
+    if before.scale is not None:
+        before, rows = commit_depth(memory.encode, before, rows.keep(items[:, None]), track.smoothed, chunk.camera)
+        chunk = Chunk.of(rows, chunk.camera, memory.measured_at)
+    cells, poses = before.cells, to_map(track.smoothed, before.scale)
     metric = is_metric(track.belief)
     if not metric.all():
         factor = torch.ones_like(chunk.depth)
@@ -82,4 +87,5 @@ def commit(
     if not memory.trust_poses:
         correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(PoseTW(rows["odometry"][:, -1]))))
     belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None])
-    return Committed(cells, atlas, poses[:, -1], correction, belief, keyframes).where(items, before)
+    pose = poses[:, -1] if before.scale is None else track.smoothed[:, -1]
+    return Committed(cells, atlas, pose, correction, belief, keyframes, before.scale).where(items, before)

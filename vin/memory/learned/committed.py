@@ -28,14 +28,15 @@ class Committed:
     correction: Tensor  # [B, 4], map-from-home: the drift found so far
     belief: Belief
     keyframes: Keyframes
+    scale: Tensor | None = None  # see `scale`; the pose is in the user's unit all the same
 
     @classmethod
     def empty(cls, cells: Table, descriptor: tuple[int, ...], keyframes: Keyframes) -> Committed:
         like = cells["size"][:, 0]
         belief = Belief.empty(like)
-        return cls(
-            cells, Atlas.empty(like, descriptor), PoseTW.identity(len(like)).to(like), belief.drift, belief, keyframes
-        )
+        atlas, pose = Atlas.empty(like, descriptor), PoseTW.identity(len(like)).to(like)
+        scale = torch.zeros_like(like) if "confidence" in keyframes.pages[0] else None
+        return cls(cells, atlas, pose, belief.drift, belief, keyframes, scale)
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
@@ -44,7 +45,7 @@ class Committed:
         cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))
         pose = PoseTW(stored["pose"]).where(atlas.places.mask.any(1))
-        return cls(cells, atlas, pose, stored["correction"], belief, Keyframes.of(contents))
+        return cls(cells, atlas, pose, stored["correction"], belief, Keyframes.of(contents), stored.get("scale"))
 
     @property
     def odometry(self) -> Tensor:
@@ -58,6 +59,7 @@ class Committed:
             cells = move(self.cells, take_rows(yaw_pose.invert(atlas.places["anchor"]), self.cells["owner"]))
         tables = {"places": atlas.places, "edges": atlas.edges, "cells": cells}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction}
+        tensors |= {} if self.scale is None else {"scale": self.scale}
         return {**tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
 
     def where(self, items: Tensor, other: Committed) -> Committed:
@@ -73,4 +75,5 @@ class Committed:
             self.correction.where(items[:, None], other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
             self.keyframes,  # which are taken for those items alone
+            self.scale,  # likewise
         )

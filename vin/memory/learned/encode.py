@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, yaw_pose
 from vin.geometry.solver import full_precision
 from vin.memory.learned.change import thumbnails
@@ -30,6 +31,17 @@ def find_home(frames: Frames, state: MemoryState) -> Tensor:
         return known
     first = level(poses.take(frames.mask.byte().argmax(1, keepdim=True))[:, 0]).detach()
     return first if not isinstance(known, Tensor) else first.where((state.frames_seen == 0)[:, None], known)
+
+
+def finds_depth(frames: Frames, state: MemoryState) -> bool:
+    """Whether the episode began without depth. In any other, a frame without it is one large hole."""
+    if state.contents and "scale" not in state.contents:
+        return False
+    if not frames.has_depth and not (isinstance(frames.camera, PinholeCamera) and state.channels):
+        raise InputError("depth: the frames have none, and it can be found only in the pictures of a PinholeCamera")
+    if state.contents and frames.has_depth and frames.mask.shape[1]:
+        raise InputError("depth: this state began without it, in a unit of its own; leave it out, or start a new state")
+    return bool(state.contents) or not frames.has_depth
 
 
 @dataclass(frozen=True)
@@ -68,14 +80,21 @@ class Encoding:
         columns |= {"picture": picture, "picture_depth": depth, "thumbnail": thumbnails(depth, colour, thumbnail)}
         if colour is not None and colour is not picture:
             columns["grey"] = resize(colour.to(self.dtype).mean(2), fine)
+        if finds_depth(frames, state):
+            columns["confidence"] = torch.zeros_like(depth)
         camera = camera.resized(points[1], points[0])
         if isinstance(camera, PinholeCamera):
             columns["intrinsics"] = camera.intrinsics
         sharpest = depth if points[0] <= fine[0] and points[1] <= fine[1] else given
         return Table(columns | self.points(picture, sharpest, frames.depth_confidence, camera), frames.mask)
 
-    def points(self, picture: Tensor, depth: Tensor, confidence: Tensor | None, camera: Camera) -> dict[str, Tensor]:
-        """The columns that cells are made of, on the grid of ``camera``, from images on any grids."""
+    def points(
+        self, picture: Tensor, depth: Tensor, confidence: Tensor | None, camera: Camera, guess: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """The columns that cells are made of, on the grid of ``camera``, from images on any grids.
+
+        Pixels without ``depth`` take that of ``guess``, or of their surroundings.
+        """
         size = camera.height, camera.width
         depth = resize_depth(depth, size)
         with full_precision(depth):
@@ -86,7 +105,7 @@ class Encoding:
             if self.head is not None:
                 surface = self.head(surface, picture, camera)
             if self.settings.keeps_appearance:
-                surface = guess_missing(surface)
+                surface = guess_missing(surface, None if guess is None else resize_depth(guess, size))
         features = self._features(picture.flatten(0, 1), depth.detach().flatten(0, 1)[:, None], surface.normal)
         return {**surface._asdict(), "features": features.movedim(1, -1).unflatten(0, depth.shape[:2])}
 

@@ -9,15 +9,16 @@ thumbnail      ``[., h, w]``    see `change`
 stale          ``[h, w]``       the evidence that the world has changed there since
 picture        ``[C, H, W]``    the appearance
 picture_depth  ``[H', W']``     0 for none
+confidence     ``[H', W']``     in that depth, where the memory found it itself
 grey           ``[H', W']``     the brightness, where colour came beside another appearance
 =============  ===============  =========================================================================
 
-The last three are large, so they lie in pages of a few rows, and a commit copies only the pages that it writes to.
+The last four are large, so they lie in pages of a few rows, and a commit copies only the pages that it writes to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -30,7 +31,7 @@ from vin.memory.state import Contents
 from vin.modules.table import Table, align, take_rows
 
 PAGE = 8  # rows
-PAGED = ("picture", "picture_depth", "grey")
+PAGED = ("picture", "picture_depth", "confidence", "grey")
 _LISTED = ("frame", "intrinsics", "thumbnail")
 
 
@@ -78,13 +79,16 @@ class Keyframes:
 
     def take(self, index: Tensor, *paged: str) -> Table:
         """The rows at ``index`` ``[B, ...]``, with the ``paged`` columns; by default with all of them."""
-        last, rows = len(self.pages) - 1, index.flatten(1).tolist()
-        spots = [(item, min(row // PAGE, last), row) for item, listed in enumerate(rows) for row in listed]
+        spots = [(item, row) for item, listed in enumerate(index.flatten(1).tolist()) for row in listed]
         taken = self.table.take(index)
         for name in paged or self.pages[0]:
-            images = [self.pages[page][name][item, row - page * PAGE] for item, page, row in spots]
-            taken.columns[name] = torch.stack(images).unflatten(0, index.shape)
+            taken.columns[name] = self.images(name, spots).unflatten(0, index.shape)
         return taken
+
+    def images(self, name: str, spots: Sequence[tuple[int, int]]) -> Tensor:
+        """A paged column at each of ``spots``: an item and a row."""
+        paged = ((item, min(row // PAGE, len(self.pages) - 1), row) for item, row in spots)
+        return torch.stack([self.pages[page][name][item, row - page * PAGE] for item, page, row in paged])
 
     def put(self, index: Tensor, rows: Table) -> Keyframes:
         """With the existing ``rows`` written at ``index`` ``[B, M]``. Columns that they lack stay as they are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,10 +20,12 @@ from vin.memory.learned.chunk import Chunk, carry
 from vin.memory.learned.closure import Closer
 from vin.memory.learned.commit import commit
 from vin.memory.learned.committed import Committed
-from vin.memory.learned.encode import Encoding, find_home
+from vin.memory.learned.depth import Depths, keyframe_depths, pending_depth
+from vin.memory.learned.encode import Encoding, find_home, finds_depth
 from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
 from vin.memory.learned.odometry import OdometryModel
 from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder, decode_with
+from vin.memory.learned.scale import from_map, lengths_from_map, to_map
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.settings import HEADS, EncodeSettings, ReadSettings, WriteSettings, resolved
@@ -109,6 +112,8 @@ class LearnedMemory(Memory):
     torch.Size([1, 1, 3, 12, 16])
     """
 
+    needs_depth = False
+
     def __init__(
         self,
         channels: int = 3,
@@ -173,7 +178,8 @@ class LearnedMemory(Memory):
 
     def observe(self, state: MemoryState | None, frames: Frames) -> MemoryState:
         is_watched = type(self) is not LearnedMemory or self._forward_hooks or self._forward_pre_hooks
-        if is_watched or torch.is_grad_enabled() or self.trust_poses or frames.mask.shape[1] != 1:
+        tracks = not self.trust_poses and frames.has_depth
+        if is_watched or torch.is_grad_enabled() or not tracks or frames.mask.shape[1] != 1:
             return super().observe(state, frames)
         step = quickly(partial(checked_call, self, partial(self.run, postpone=True), frames, None, draft_of(state)))
         # The weights may change or move before anyone asks.
@@ -183,14 +189,16 @@ class LearnedMemory(Memory):
     def run(self, frames: Frames, queries: Queries, state: MemoryState, postpone: bool = False) -> Step:
         """With ``postpone``, frames that bring no commit only join the pending ones."""
         assert queries.camera is not None
+        sweeps = finds_depth(frames, state)
+        if sweeps and not self.trust_poses:
+            return self._trusting().run(frames, queries, state)
         home = find_home(frames, state)
-        encode = Encoding(self.encoding, self.encoder, self.surface, self.writer.gate.constant.dtype)
         state = upgrade_state(state, self.encoding)
-        arriving = encode(frames, home, state)
+        arriving = self.encode(frames, home, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
             schedule = Schedule(
-                pending, arriving, committed.odometry, state.frames_seen > 0, self.chunk, self.commit_motion
+                pending, arriving, committed.odometry, state.frames_seen > 0, self.chunk, self.commit_motion, sweeps
             )
             if postpone and schedule.chunks == 1 and state.contents:
                 queued = {**state.contents, "pending": schedule.chunk(0).compact(1), "home": home}
@@ -210,9 +218,18 @@ class LearnedMemory(Memory):
                     time = asked_at.gather(1, slots) * due
                     target = believed[-1].take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
                     scene = self._scene(committed, chunk, rows, track, int(time.max()))
-                    questions = Questions(target, queries.camera.take(slots).to(target.dtype), time)
-                    renderings.append((slots, due, self._scene_decoder.render(scene, questions)))
-                    contexts += [self.reader.context(scene, questions, queries.context)] if queries.context else []
+                    questions = Questions(
+                        to_map(target, committed.scale), queries.camera.take(slots).to(target.dtype), time
+                    )
+                    drawn = self._scene_decoder.render(scene, questions)
+                    if sweeps:
+                        drawn["unit"] = lengths_from_map(torch.ones_like(target.t[..., 0]), committed.scale)
+                    renderings.append((slots, due, drawn))
+                    if queries.context:
+                        found = self.reader.context(scene, questions, queries.context)
+                        contexts += [
+                            replace(found, target_from_frame=from_map(found.target_from_frame, committed.scale))
+                        ]
                 if index in schedule.last_chunks:
                     rows = _tracked(rows, track)
                     is_first = index == min(schedule.last_chunks)
@@ -234,20 +251,34 @@ class LearnedMemory(Memory):
         committed, odom_from_map = self._committed(state)
         cells, at_cells = committed.cells, odom_from_map[:, None]
         normal = at_cells.rotate(nn.functional.normalize(cells["normal"], dim=-1))
-        return MapPoints(
-            at_cells.transform(cells["position"]), cells.mask, cells["features"][..., : self.measured_at or 0], normal
-        )
+        points = at_cells.transform(lengths_from_map(cells["position"], committed.scale))
+        return MapPoints(points, cells.mask, cells["features"][..., : self.measured_at or 0], normal)
 
     def trajectory(self, state: MemoryState) -> Trajectory:
         """The path of the keyframes and of the frames since the last commit."""
         committed, odom_from_map = self._committed(state)
         keyframes, pending = committed.keyframes.table, state.contents["pending"]
         assert isinstance(pending, Table)
-        columns = {"frame": keyframes["frame"], "pose": map_from_keyframes(keyframes, committed.atlas).tensor()}
+        poses = from_map(map_from_keyframes(keyframes, committed.atlas), committed.scale)
+        columns = {"frame": keyframes["frame"], "pose": poses.tensor()}
         path = Table(columns, keyframes.mask & (keyframes["frame"] >= 0)).append(pending)
         path = path.take(path["frame"].argsort(dim=1)).compact()
         pose = (odom_from_map[:, None] @ PoseTW(path["pose"])).where(path.mask)
         return Trajectory(path["frame"].where(path.mask, -1), pose, path.mask)
+
+    def depths(self, state: MemoryState) -> Depths:
+        """The keyframes' depth, as it was given or as the memory has found it."""
+        return keyframe_depths(self._committed(state)[0], (state.camera.height, state.camera.width))
+
+    @property
+    def encode(self) -> Encoding:
+        return Encoding(self.encoding, self.encoder, self.surface, self.writer.gate.constant.dtype)
+
+    def _trusting(self) -> LearnedMemory:
+        """With the same weights. Depth that was found from the poses cannot correct them."""
+        memory = copy.copy(self)
+        memory.trust_poses, memory.commit_motion, memory.local_radius = True, math.inf, math.inf
+        return memory
 
     def _committed(self, state: MemoryState) -> tuple[Committed, PoseTW]:
         """And the transform from the map's frame to that of the state's pose."""
@@ -315,9 +346,13 @@ class LearnedMemory(Memory):
         keyframes = replace(keyframes, table=table)
         if known:
             birth = torch.arange(1, known + 1, device=owner.device).expand(len(owner), -1)
-            fresh = self.writer.as_cells(chunk[:, :known], track.causal[:, :known], owner)
+            chunk, rows, believed = chunk[:, :known], rows.map(lambda x: x[:, :known]), track.causal[:, :known]
+            if committed.scale is not None:
+                rows = pending_depth(self.encode, committed, rows, believed, chunk.camera)
+                chunk, believed = Chunk.of(rows, chunk.camera, self.measured_at), to_map(believed, committed.scale)
+            fresh = self.writer.as_cells(chunk, believed, owner)
             cells = cells.append(fresh.update(birth=birth.repeat_interleave(fresh.rows // known, 1)))
-            latest = Keyframes.from_frames(rows.map(lambda x: x[:, :known]), owner, track.causal[:, :known])
+            latest = Keyframes.from_frames(rows, owner, believed)
             keyframes = keyframes.followed_by(replace(latest, table=latest.table.update(birth=birth)))
         return Scene(cells, keyframes, chunk.camera)
 
@@ -330,9 +365,13 @@ class LearnedMemory(Memory):
         def joined(*parts: Tensor) -> Tensor:
             return take_rows(torch.cat(parts, 1), order)
 
-        view = self._scene_decoder({name: joined(*(x[name] for x in drawn)) for name in drawn[0]}, queries.camera)
+        whole = {name: joined(*(x[name] for x in drawn)) for name in drawn[0]}
+        unit = whole.pop("unit", None)
+        view = self._scene_decoder(whole, queries.camera)
         if self.decoder is not None and not isinstance(self.decoder, SceneDecoder):
             view = decode_with(self.decoder, view, self.encoding.features)
+        if unit is not None and view.depth is not None:
+            view = replace(view, depth=view.depth * unit[..., None, None])
         return view, contexts[0].map(joined, *contexts[1:]) if contexts else None
 
 

@@ -146,7 +146,9 @@ class Reader(SceneDecoder):
         known, inverse_depth = questions.knows(table), fused.inverse_depth[:, :, 0]
         retrieved = self.retriever.choose(table, known, from_view, scene.camera, inverse_depth, camera, count)
         # What fills an unused slot must not depend on the frames that a question may not know.
-        rows = scene.keyframes.take(retrieved.row, "picture", "picture_depth").keep(retrieved.mask)
+        rows = scene.keyframes.take(retrieved.row, *(name for name in scene.keyframes.pages[0] if name != "grey")).keep(
+            retrieved.mask
+        )
         rows = rows.map(lambda x: x.where(align(retrieved.mask, x), x.new_zeros(())).flatten(0, 1))
         from_view = PoseTW(from_view.tensor().take_along_dim(retrieved.row[..., None], 2)).where(retrieved.mask)
         retrieved = Retrieved(*((x * align(retrieved.mask, x)).flatten(0, 1) for x in retrieved))
@@ -161,6 +163,7 @@ class Reader(SceneDecoder):
             cameras_of(rows, scene.camera, size_of(depth)),
             from_view.reshape(-1, count),
             camera.resized(width, height),
+            rows.columns.get("confidence"),
         )
         return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
 

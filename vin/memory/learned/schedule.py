@@ -20,15 +20,24 @@ class Schedule:
     Args:
         anchor: ``[B, 4]``, the odometry's heading and position at the last commit.
         started: ``[B]``, whether there was one.
+        ramp: Commit frames 1, 2, 4 and so on too, until they are ``length`` apart.
     """
 
     def __init__(
-        self, pending: Table, arriving: Table, anchor: Tensor, started: Tensor, length: int, motion: float
+        self,
+        pending: Table,
+        arriving: Table,
+        anchor: Tensor,
+        started: Tensor,
+        length: int,
+        motion: float,
+        ramp: bool = False,
     ) -> None:
         self._frames = frames = pending.append(arriving)
         exists, device = frames.mask.cpu().numpy(), anchor.device
         path = level(PoseTW(frames["odometry"].detach())).cpu().numpy()
-        commits = _find_commits(path, exists, anchor.detach().cpu().numpy(), started.cpu().numpy(), length, motion)
+        lengths = np.minimum(length, frames["frame"].cpu().numpy() / 2) if ramp else np.full(exists.shape, length)
+        commits = _find_commits(path, exists, anchor.detach().cpu().numpy(), started.cpu().numpy(), lengths, motion)
         chunk = commits.cumsum(1) - commits
         self.chunks = int(commits.sum(1).max()) + 1
         item, row = exists.nonzero()
@@ -60,13 +69,13 @@ class Schedule:
 
 
 def _find_commits(
-    path: np.ndarray, exists: np.ndarray, anchor: np.ndarray, started: np.ndarray, length: int, motion: float
+    path: np.ndarray, exists: np.ndarray, anchor: np.ndarray, started: np.ndarray, lengths: np.ndarray, motion: float
 ) -> np.ndarray:
-    commits, waiting = np.zeros_like(exists), np.where(started, 0, length)
+    commits, waiting = np.zeros_like(exists), np.where(started, 0, lengths.max())
     for row in range(exists.shape[1]):
         step = path[:, row] - anchor
         moved = np.abs((step[:, 0] + np.pi) % (2 * np.pi) - np.pi) + np.sqrt(np.square(step[:, 1:]).sum(1))
         waiting = waiting + exists[:, row]
-        commits[:, row] = due = exists[:, row] & ((waiting >= length) | (moved > motion))
+        commits[:, row] = due = exists[:, row] & ((waiting >= lengths[:, row]) | (moved > motion))
         anchor, waiting = np.where(due[:, None], path[:, row], anchor), waiting * ~due
     return commits

@@ -15,6 +15,7 @@ from vin.modules.table import Table, take_rows
 
 _NEW_GROUND, _SAME_VISIT = 0.2, 32  # radians, and frames
 _KEPT_PER_EXPLORED = 2
+_UNKNOWN_PARALLAX = 0.2  # radians
 
 
 def add_keyframes(
@@ -50,7 +51,10 @@ def _viewpoints(keyframes: Table, poses: PoseTW) -> Tensor:
     """Points ``[B, N, 12]`` whose distance is about the angle by which the scene moves between two views."""
     depth = keyframes["thumbnail"][:, :, 0, ::3, ::3].flatten(2)
     typical = median(depth.where(keyframes.mask[..., None] & (depth > 0), torch.nan).flatten(1))
-    return torch.cat([poses.t / typical.where(typical > 0, 1)[:, None, None], poses.R.flatten(2) / 2], -1)
+    # With no depth to go by, any step that is large for this path may turn out to matter.
+    extent = (poses.t.norm(dim=2) * keyframes.mask).amax(1)
+    typical = typical.where(typical > 0, (extent / _UNKNOWN_PARALLAX).where(extent > 0, 1))
+    return torch.cat([poses.t / typical[:, None, None], poses.R.flatten(2) / 2], -1)
 
 
 def _apart(first: Tensor, second: Tensor) -> Tensor:

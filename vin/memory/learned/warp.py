@@ -46,6 +46,7 @@ class Sources:
     cameras: Camera
     from_view: PoseTW
     view_camera: Camera  # [N, 1], on the working grid
+    confidence: Tensor | None = None  # like ``depth``, where that was found and not given
 
     def rays(self) -> Tensor:
         """The view's rays at unit depth, ``[N, 1, 3, h * w]``."""
@@ -61,7 +62,7 @@ class Sources:
         return Landing(*(x.unflatten(3, size_of(inverse_depth)) for x in (position, ratio[:, :, None].clamp_min(1e-3))))
 
     def sight(self, landing: Landing, inverse_depth: Tensor) -> Sight:
-        is_measured = (self.depth > 0).to(self.depth)
+        is_measured = (self.depth > 0).to(self.depth) if self.confidence is None else self.confidence
         stored = torch.stack([is_measured / self.depth.where(self.depth > 0, 1), is_measured, self.fresh], 2)
         inverse, measured, fresh = sample(stored, landing.position).split(1, 2)
         behind = (inverse * landing.ratio / (inverse_depth * measured.clamp_min(1e-3)) - 1) * measured

@@ -15,13 +15,23 @@ from vin.modules.stereo.views import Views
 KNEE, _SPAN = 0.3, 2.87
 _COLOURS = 3
 _FAINT = 0.005  # the difference in colour that counts as half an edge
-_WORST, _UNSEEN, _UNSEEN_VIEWS = 1.9, 0.7, 0.3
+_WORST = 1.9  # the cost of a pixel in one source, which may well be hidden there
+_UNSEEN, _UNSEEN_VIEWS = 0.7, 0.3
+_TEMPERATURE = 0.3 * STEP
+_DOUBT, _ROUGH = 11, 6  # how fast evidence falls with the spread of a belief, and of the depth around it
 _VAGUE, _TURN_ERROR = 0.025, 0.15  # evidence is halved at a parallax of so many radians, and of this share of the turn
 
 
 class Estimate(NamedTuple):
     inverse_depth: Tensor  # [..., H, W]
     evidence: Tensor  # [..., H, W], from 0; one sweep gives at most 1
+
+
+class _Lines(NamedTuple):
+    """The epipolar lines in sources ``[M, S]``: a pixel lands at ``far + shift * inverse_depth``, homogeneously."""
+
+    far: Tensor  # [M, S, 3, H * W]
+    shift: Tensor  # [M, S, 3, 1], for inverse depth in typical ones
 
 
 def describe(pictures: Tensor, size: tuple[int, int]) -> Tensor:
@@ -61,19 +71,19 @@ def sweep(
         typical: ``[M]``, the scene's inverse depth, within a factor of about 3.
         known: ``[M, H, W]``, depth that was measured, and which the rest should continue.
     """
-    size = views.camera.height, views.camera.width
-    features, spacing = describe(pictures, size), _SPAN / (planes - 1)
+    size, spacing = (views.camera.height, views.camera.width), _SPAN / (planes - 1)
     numbers = torch.arange(planes, dtype=typical.dtype, device=typical.device)
     target, sources = views[:, :1], views[:, 1:]
-    by_ray, by_depth = target.seen_from(sources)
-    far, shift = by_ray @ target.rays(), by_depth * (typical[:, None] * useful)[..., None, None]
-    turn, wanted = sources.pose.R.mT @ target.pose.R, features[index[:, :1]].flatten(3)
+    # On a grid of one pixel, a source's picture spans -0.5 to 0.5.
+    by_ray, by_depth = target.seen_from(sources.resized(1, 1))
+    lines = _Lines(by_ray @ target.rays(), by_depth * (typical[:, None] * useful)[..., None, None])
+    turn, features = sources.pose.R.mT @ target.pose.R, describe(pictures, size)
+    wanted = features[index[:, :1]].flatten(3)
     wanted = turn[..., :2, :2] @ wanted if pictures.shape[1] <= _COLOURS else wanted.expand(*useful.shape, -1, -1)
     offered = pad(features, (1, 1, 1, 1), value=torch.nan)[index[:, 1:]]
     offered.masked_fill_(~useful[..., None, None, None], torch.nan)
-    height, width = (n + 2 for n in size)
-    to_grid = constant(((2 / width, 0, 3 / width - 1), (0, 2 / height, 3 / height - 1), (0, 0, 1)), far)
-    parts = wanted, offered, to_grid @ far, to_grid @ shift * (KNEE * (spacing * numbers).expm1())
+    to_grid = constant(((2 * size[1] / (size[1] + 2),), (2 * size[0] / (size[0] + 2),), (1,)), turn)
+    parts = wanted, offered, to_grid * lines.far, to_grid * lines.shift * (KNEE * (spacing * numbers).expm1())
     # One view's volume fits a processor's cache.
     groups = zip(*(x.split(1 if x.is_cpu else len(x)) for x in parts), strict=True)
     cost = torch.cat([box(_disagreement(*group).unflatten(2, size), 3) for group in groups])
@@ -81,23 +91,35 @@ def sweep(
         plane = (known.inverse_depth / (KNEE * typical[:, None, None])).log1p() / spacing
         cost.lerp_((numbers[:, None, None] - plane[:, None]).abs_().clamp_max_(_WORST), known.evidence[:, None])
 
-    cost = aggregate(cost, resize(pictures[index[:, 0]], size)).flatten(2)
-    belief = cost.sub_(cost.amin(1, keepdim=True)).mul_(-1 / (0.3 * STEP)).clamp_min_(-30).exp_()
+    plane, doubt = _likeliest(aggregate(cost, resize(pictures[index[:, 0]], size)), numbers)
+    inverse_depth = KNEE * (spacing * plane).expm1()
+    rough = (box(plane.square(), 5) - box(plane, 5).square()).clamp_min(0).sqrt()
+    evidence = (-spacing * (_DOUBT * box(doubt, 3) + _ROUGH * rough)).exp()
+    evidence = evidence * _triangulated(lines, inverse_depth.flatten(1), sources, turn).view_as(plane)
+    return Estimate(inverse_depth * typical[:, None, None], evidence)
+
+
+def _likeliest(cost: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pixel's plane, to a fraction, and the root mean square of its error. ``cost`` is used up."""
+    belief = cost.sub_(cost.amin(1, keepdim=True)).mul_(-1 / _TEMPERATURE).clamp_min_(-30).exp_().flatten(2)
     total, first, second = (torch.stack([numbers**0, numbers, numbers**2]) @ belief).unbind(1)
     # The mean of the squared belief follows the highest peak, where the plain mean would fall between two.
-    peak = (numbers @ belief.square_()) / belief.sum(1)
-    doubt = ((second - 2 * peak * first) / total + peak.square()).clamp_min(0).sqrt()
-    inverse_depth = KNEE * (spacing * peak).expm1()
-    peak, doubt = peak.unflatten(1, size), doubt.unflatten(1, size)
-    rough = (box(peak.square(), 5) - box(peak, 5).square()).clamp_min(0).sqrt()
+    plane = (numbers @ belief.square_()) / belief.sum(1)
+    doubt = ((second - 2 * plane * first) / total + plane.square()).clamp_min(0).sqrt()
+    return plane.unflatten(1, cost.shape[2:]), doubt.unflatten(1, cost.shape[2:])
 
+
+def _triangulated(lines: _Lines, inverse_depth: Tensor, sources: Views, turn: Tensor) -> Tensor:
+    """From 0 to 1, how far the parallax in a source that shows each point exceeds the errors of the poses."""
+    point = lines.far + lines.shift * inverse_depth[:, None, None]
+    position = point[:, :, :2] / point[:, :, 2:].clamp_min(1e-6)
+    shown = (25 - 50 * position.abs().amax(2)).clamp(0, 1)
+    focal = sources.resized(1, 1).camera.intrinsics.diagonal(dim1=2, dim2=3)[..., :2, None]
+    parallax = ((lines.shift[:, :, :2] - position.clamp(-1, 1) * lines.shift[:, :, 2:]) / focal).square().sum(2)
     # Errors of timing and of focal length grow with the turn, and pass for parallax.
-    slide = (shift[:, :, :2] - far[:, :, :2] / far[:, :, 2:].clamp_min(0.1) * shift[:, :, 2:]).square().sum(2)
-    turned = (1 - turn[..., 2, 2:]) * 2
-    error = (_VAGUE**2 + _TURN_ERROR**2 * turned) * sources.camera.intrinsics[..., 0, :1].square()
-    clear = ((slide / error).amax(1) * inverse_depth.clamp(0.5, 1.5).square()).view_as(peak)
-    evidence = (-spacing * (11 * box(doubt, 3) + 6 * rough)).exp() * clear / (1 + clear)
-    return Estimate((inverse_depth * typical[:, None]).view_as(peak), evidence)
+    error = _VAGUE**2 + _TURN_ERROR**2 * 2 * (1 - turn[..., 2, 2:])
+    clear = (shown * parallax / error).amax(1) * inverse_depth.clamp(0.5, 1.5).square()
+    return clear / (1 + clear)
 
 
 def _disagreement(wanted: Tensor, offered: Tensor, far: Tensor, shifts: Tensor) -> Tensor:
