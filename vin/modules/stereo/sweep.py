@@ -19,6 +19,7 @@ _WORST = 1.9  # the cost of a pixel in one source, which may well be hidden ther
 _UNSEEN, _UNSEEN_VIEWS = 0.7, 0.3
 _TEMPERATURE = 0.3 * STEP
 _DOUBT, _ROUGH = 11, 6  # how fast evidence falls with the spread of a belief, and of the depth around it
+_FITS, _MISFIT = 0.7, 8  # and with a cost beyond this share of that against a blank picture
 _VAGUE, _TURN_ERROR = 0.025, 0.15  # evidence is halved at a parallax of so many radians, and of this share of the turn
 
 
@@ -94,7 +95,9 @@ def sweep(
     plane, doubt = _likeliest(aggregate(cost, resize(pictures[index[:, 0]], size)), numbers)
     inverse_depth = KNEE * (spacing * plane).expm1()
     rough = (box(plane.square(), 5) - box(plane, 5).square()).clamp_min(0).sqrt()
-    evidence = (-spacing * (_DOUBT * box(doubt, 3) + _ROUGH * rough)).exp()
+    # Some plane wins even if none fits, as when the sources are blurred or dark.
+    misfit = box(cost.gather(1, plane.round().long()[:, None])[:, 0] - _FITS * features[index[:, 0]].abs().sum(1), 7)
+    evidence = (-spacing * (_DOUBT * box(doubt, 3) + _ROUGH * rough) - _MISFIT * misfit.clamp_min(0)).exp()
     evidence = evidence * _triangulated(lines, inverse_depth.flatten(1), sources, turn).view_as(plane)
     return Estimate(inverse_depth * typical[:, None, None], evidence)
 
