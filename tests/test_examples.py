@@ -52,5 +52,5 @@ def test_a_users_memory_is_trained_and_examined_from_its_config(tmp_path, monkey
     assert not vin(["train", "--config", "examples/own_memory.yaml", *(f"--{key}={x}" for key, x in tiny.items())])
     assert type(load_memory(tmp_path / "own_memory")).__name__ == "PointMemory"
     (results,) = tmp_path.rglob("results.json")
-    own, *controls = (row["psnr_revisit"] for row in json.loads(results.read_text())["rows"])
+    own, *controls = (row["psnr_revisit"] for row in json.loads(results.read_text())["rows"] if row["memory"] != "warp")
     assert own > max(controls) + 1

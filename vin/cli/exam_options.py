@@ -33,7 +33,7 @@ def _parser(exam: str, description: str) -> argparse.ArgumentParser:
         action="extend",
         metavar="NAME",
         help="shipped weights, a checkpoint, a run's folder, package.Class, or none, window, keyframes, cloud, map, "
-        "map-closure, occupancy, warp or sweep; settings follow a colon, as in warp:share=0.5,count=4"
+        "map-closure, occupancy, warp, sweep or track; settings follow a colon, as in warp:share=0.5,count=4"
         + ("" if is_revisit else " (learned-rgbd; for latents an untrained memory)"),
     )
     add(

@@ -65,6 +65,8 @@ def world_batches(settings: Settings, device: torch.device, walk: PictureWalk | 
         )
         batch = batch if device.type == "cuda" else 1  # a CPU gains nothing from padding maps to the largest
     numbers, batch = range(settings.worlds), settings.batch or max(batch, 1)
+    if settings.questions and settings.exam == "revisit" and settings.world != "yard":
+        batch = 1  # each world then has questions of its own
     groups = (numbers[first : first + batch] for first in numbers[::batch])
     return [
         WorldBatch([f"{settings.world} {number}" for number in group], partial(tasks, settings, group[0], len(group)))

@@ -112,5 +112,5 @@ def default_rivals(task: Task) -> list[str]:
     if not clip.has_depth:
         return ["sweep"]
     if not clip.has_odometry:
-        return []
+        return ["track"]
     return ["warp", "cloud"] if clip.kind == "latent" else ["warp"]

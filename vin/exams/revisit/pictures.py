@@ -12,12 +12,13 @@ from vin.data.recordings import Recording
 from vin.data.visibility import NEVER, search_last_seen
 from vin.errors import InputError
 from vin.exams.revisit.picture_marks import psnr, squared_error
-from vin.exams.revisit.task import Marks, NothingToAsk
+from vin.exams.revisit.task import Marks, NothingToAsk, evenly_spaced
 from vin.exams.revisit.views import ViewTask
 from vin.exams.revisit.walks import Walks
 from vin.memory import View
 
 _EVERY = 4  # frames between questions
+_TELLING_SHARE = 0.1  # of a view: a limited exam asks where at least so much is a revisit
 _ABSENCE_BINS = 6  # after the one for the window
 
 
@@ -92,6 +93,17 @@ class PictureTask(ViewTask):
                 f"{self.window} frames but not in them, so lower --window or use a walk that returns"
             )
         return counts
+
+    def _choose_questions(self, count: int) -> list[int]:
+        shares = self._revisit_pixels.double().mean(0).cpu() / self.absence[0, 0].numel()
+        telling = (shares >= _TELLING_SHARE).nonzero()[:, 0]
+        if len(telling) < count:
+            telling = shares.topk(count).indices.sort().values
+        return telling[evenly_spaced(count, len(telling))].tolist()
+
+    def _keep_questions(self, kept: list[int]) -> None:
+        self.absence, self._revisit_pixels = self.absence[:, kept], self._revisit_pixels[:, kept]
+        super()._keep_questions(kept)
 
     def prepare(self) -> None:
         self._revisit_pixels  # noqa: B018

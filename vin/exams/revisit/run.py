@@ -200,6 +200,8 @@ def _title(settings: Settings, worlds: list[dict[str, Any]], rows: list[dict[str
         details.append("no odometry")
     elif len(levels := {row["noise"] for row in rows}) == 1:
         details.append("recorded odometry" if None in levels else f"noise {rows[0]['noise']:g}")
+    if settings.data is None and settings.world in ("rooms", "maze"):
+        details.append(f"{settings.path} paths, {settings.steps_per_lap} steps a lap")
     faults = {
         f"tilt noise {settings.tilt_noise:g}": settings.tilt_noise,
         f"depth noise {settings.depth_noise:g}": settings.depth_noise,

@@ -62,8 +62,14 @@ class Task(ABC):
         return evenly_spaced(self.examples, len(self.after))
 
     def limit_questions(self, count: int | None) -> None:
-        """Keep at most ``count`` questions, evenly spaced. Call it before `prepare` or any evaluation."""
-        kept = evenly_spaced(count or len(self.after), len(self.after))
+        """Keep at most ``count`` questions, evenly spaced. Call it before any evaluation."""
+        if count is not None and count < len(self.after):
+            self._keep_questions(self._choose_questions(count))
+
+    def _choose_questions(self, count: int) -> list[int]:
+        return evenly_spaced(count, len(self.after))
+
+    def _keep_questions(self, kept: list[int]) -> None:
         self.after, self.target = ([frames[place] for place in kept] for frames in (self.after, self.target))
 
     def describe(self, question: int) -> str:

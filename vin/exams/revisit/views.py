@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -11,6 +12,7 @@ from vin.data import Episode
 from vin.exams.revisit import picture_marks
 from vin.exams.revisit.task import Marks, Task
 from vin.exams.revisit.walks import Walks
+from vin.geometry import PinholeCamera
 from vin.memory import View
 from vin.modules.lpips import Lpips
 
@@ -38,13 +40,21 @@ class ViewTask(Task):
     def rival_settings(self, name: str) -> dict[str, Any]:
         first = self.clip(0, 1)
         capacity = max(_BANK_NUMBERS // (first.appearance[0].numel() + first.depth[0].numel()), 2)
-        # Only measured depth shows that the poses are in metres.
-        near = _NEAREST_PLANE if first.depth.any() else None
+        near = _NEAREST_PLANE if self.walks.is_metric else None
         return {
             "keyframes": {"nearest": _KEYFRAMES_READ},
             "warp": {"capacity": capacity},
+            "track": {"capacity": capacity},
             "sweep": {"capacity": capacity, "near": near},
         }.get(name, super().rival_settings(name))
+
+    def facts(self) -> dict[str, Any]:
+        first = self.clip(0, 1)
+        (height, width), across = first.depth.shape[2:], first.camera.resized(1, 1)
+        facts = super().facts()
+        if isinstance(across, PinholeCamera):
+            facts["fov"] = round(math.degrees(2 * math.atan(0.5 / float(across.intrinsics[0, 0, 0, 0]))))
+        return facts | ({} if facts["size"] == f"{width} x {height}" else {"depth": f"{width} x {height}"})
 
     def mark(self, question: int, view: View, truth: Episode) -> Marks:
         error, count = picture_marks.squared_error(view, truth), max(_RANKED_PIXELS // len(self.after), 1)

@@ -57,6 +57,7 @@ class Walks:
             numbers += torch.Size(source.colour_shape or (0,)).numel()
             if len(source) * numbers <= _WHOLE_NUMBERS:
                 self._whole = source.read().to(self.device)
+        self.is_metric = isinstance(source, Episode) or source.is_metric
         self.world_from_camera = source.world_from_camera.to(self.device, torch.float64)
         self._odometry = source.odom_from_camera.to(self.device, torch.float64)
         self.worlds, self.length = self.world_from_camera.shape

@@ -6,6 +6,7 @@ from vin.memory.handwritten.closure import ClosureMemory
 from vin.memory.handwritten.frame_stores import CloudMemory, KeyframeMemory, WindowMemory
 from vin.memory.handwritten.occupancy import OccupancyMemory
 from vin.memory.handwritten.sweep import SweepMemory
+from vin.memory.handwritten.track import TrackMemory
 from vin.memory.handwritten.warp import WarpMemory
 
 HANDWRITTEN: dict[str, type[HandWrittenMemory]] = {
@@ -18,6 +19,7 @@ HANDWRITTEN: dict[str, type[HandWrittenMemory]] = {
     "occupancy": OccupancyMemory,
     "warp": WarpMemory,
     "sweep": SweepMemory,
+    "track": TrackMemory,
 }
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "NoMemory",
     "OccupancyMemory",
     "SweepMemory",
+    "TrackMemory",
     "WarpMemory",
     "WindowMemory",
 ]

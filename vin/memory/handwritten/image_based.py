@@ -55,6 +55,14 @@ class Bank:
         return grid.view(len(self), *points.shape[:-1], 2), depth.view(len(self), *points.shape[:-1])
 
 
+def picture_camera(frames: Frames) -> PinholeCamera:
+    """The camera of the appearance; strips and scans are refused."""
+    camera = frames.appearance_camera
+    if not isinstance(camera, PinholeCamera) or not frames.appearance.shape[2]:
+        raise InputError("it needs pictures or latents from a pinhole camera; for strips and scans use map")
+    return camera
+
+
 def _thinned(frames: Table, first_new: int, seen: Tensor, share: float, capacity: float) -> Table:
     """Admit the rows from ``first_new`` on in turn, and whenever the budget is passed drop the most redundant frame.
 
@@ -95,14 +103,11 @@ class ImageBasedMemory(HandWrittenMemory):
         raise NotImplementedError
 
     def write(self, contents: Contents, frame: Frames) -> Contents:
-        camera = frame.appearance_camera
-        if not isinstance(camera, PinholeCamera) or not frame.appearance.shape[2]:
-            raise InputError("it needs pictures or latents from a pinhole camera; for strips and scans use map")
         columns = {
             "appearance": frame.appearance,
             "depth": frame.depth if self.needs_depth else frame.depth[:, :, :0, :0],
             "pose": frame.odom_from_camera.tensor(),
-            "intrinsics": camera.intrinsics,
+            "intrinsics": picture_camera(frame).intrinsics,
         }
         stored, seen = Table(columns, frame.mask), contents.get("seen", torch.zeros_like(frame.mask.sum(1)))
         assert isinstance(seen, Tensor)
