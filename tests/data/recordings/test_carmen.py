@@ -42,6 +42,43 @@ def test_no_return_leaves_no_wall(drive, tmp_path, miss):
     assert not depth[..., -3:].any() and depth[..., :-3].all()
 
 
+@pytest.mark.parametrize(
+    ("beams", "degrees", "stated"),
+    [
+        (360, 1, "laser_front_laser_resolution 1.0"),
+        (181, 0.5, "laser_front_laser_resolution 0.5"),
+        (541, 0.5, "laser_laser1_fov 270"),
+        (401, 0.25, None),
+        (400, 0.25, None),
+        (361, 0.5, "laser_front_laser_resolution 1.0"),  # a setting that the scanner did not follow
+    ],
+)
+def test_a_scan_spans_the_stated_or_the_conventional_field(drive, tmp_path, beams, degrees, stated):
+    drive.bearings = np.radians(degrees * (np.arange(beams) - beams // 2))
+    lines = [f"PARAM {stated} 0 host 0"] * bool(stated) + drive.lines(drive.true)
+    drive.assert_on_the_walls(open_recording(drive.save(tmp_path / "hall.log", lines)))
+
+
+@pytest.mark.parametrize(("stated", "size", "miss"), [(80, 10, 80), (None, 10, 81.83), (150, 18, 81.91)])
+def test_returns_are_kept_as_far_as_the_scanner_reaches(drive, tmp_path, stated, size, miss):
+    ranges = (drive.ranges() * size).round(1)
+    ranges[:, :2] = miss
+    lines = [f"PARAM robot_front_laser_max {stated}"] * bool(stated) + drive.lines(drive.true * [size, size, 1], ranges)
+    depth = open_recording(drive.save(tmp_path / "hall.log", lines)).read_depth(dtype=torch.float64)[0, :, 0].flip(1)
+    returns = np.where((ranges == miss) | (np.abs(ranges - 81.9) < 0.01), 0, ranges)
+    assert np.array_equal(depth, returns) and depth.max() > 7 * size
+
+
+@pytest.mark.parametrize("message", ["FLASER", "RAWLASER1"])
+def test_scans_without_an_odometer_have_no_poses(drive, tmp_path, message):
+    lines = drive.lines(0 * drive.true)
+    if message == "RAWLASER1":
+        head = [message, 0, -np.pi / 2, np.pi, np.pi / 180, 30, 0.01, 0, 180]
+        lines = [" ".join(map(str, [*head, *scan, 0, row, "host", row])) for row, scan in enumerate(drive.ranges())]
+    episode = open_recording(drive.save(tmp_path / "hall.log", lines)).read(dtype=torch.float64)
+    assert not episode.frames().has_odometry and np.array_equal(episode.depth[0, :, 0], drive.ranges()[:, ::-1])
+
+
 def test_logs_are_joined_on_their_ranges(drive, raw):
     shared = [1, 4, 5, 9]
     drive.save(raw.with_name("corrected.log"), drive.lines(drive.true[shared], drive.ranges()[shared]))

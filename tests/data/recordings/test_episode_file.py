@@ -163,10 +163,11 @@ def test_a_bad_array_is_named(walk, path, name, change, message):
         open_recording(walk.save_npz(path, **{name: change(walk.arrays().get(name))})).read()
 
 
-def test_depth_that_no_mistake_explains_is_read_with_a_warning(walk, path, caplog):
+def test_depth_that_contradicts_itself_is_refused_unless_the_user_insists(walk, path):
     walk.depth[::2] *= 2
-    walk.assert_is(open_recording(walk.save_npz(path)))
-    assert "disagrees" in caplog.text
+    with pytest.raises(InputError, match="see straight through"):
+        open_recording(walk.save_npz(path))
+    walk.assert_is(open_recording(path, ReadOptions(check=False)))
 
 
 def test_constant_depth_convicts_no_pose(walk, path):

@@ -1,5 +1,6 @@
 """Spoilt recordings give a sound episode or an InputError, and nothing else."""
 
+import copy
 import os
 
 import numpy as np
@@ -66,18 +67,22 @@ def read_spoilt(recording, file, content, options=None):
         file.write_bytes(original)
 
 
-@pytest.mark.parametrize("layout", ["tum", "frames", "carmen"])
+@pytest.mark.parametrize("layout", ["tum", "frames", "carmen", "transforms", "colmap", "realestate", "arkit"])
 def test_changed_words_in_text_files(walk, drive, tmp_path, layout):
-    options, drive.bearings = None, np.radians([-90, -30, 30, 90])
-    if layout == "tum":
-        walk.save_tum(tmp_path)
-        options = ReadOptions(intrinsics=walk.intrinsics)
-    elif layout == "frames":
-        walk.save_frames(tmp_path)
-    else:
+    options, drive.bearings = (
+        ReadOptions(intrinsics=walk.intrinsics if layout == "tum" else None),
+        np.radians([-90, -30, 30, 90]),
+    )
+    if layout == "carmen":
         drive.save(tmp_path / "raw.log", ["PARAM laser_front_laser_resolution 60", *drive.lines(drive.odometry)])
         drive.save(tmp_path / "corrected.log", drive.lines(drive.true))
-    files = sorted(path for path in tmp_path.iterdir() if path.suffix != ".png" and path.is_file())[:3]
+    elif layout == "colmap":
+        pytest.importorskip("pycolmap")
+        walk.save_colmap(tmp_path, "OPENCV", [0.1, 0, 0, 0])
+    else:
+        getattr(walk, f"save_{layout}")(tmp_path)
+    files = [path for path in tmp_path.rglob("*") if path.suffix != ".png" and path.is_file()]
+    files = sorted(files, key=lambda path: (len(path.parts), path))[:3]
     assert read_if_sound(tmp_path, options) is not None
 
     @fuzz
@@ -87,6 +92,37 @@ def test_changed_words_in_text_files(walk, drive, tmp_path, layout):
         for place, word in changes:
             words[place % len(words)] = word
         read_spoilt(tmp_path, file, " ".join(words).encode(), options)
+
+    check()
+
+
+def test_any_value_in_a_transforms_file(walk, tmp_path):
+    clean = walk.transforms(tmp_path, depth=True)
+    keys = [*clean, *clean["frames"][0], "k1", "k4", "p2", "camera_model", "camera_angle_x", "x_fov", "is_fisheye"]
+    keys += ["integer_depth_scale", "distortion_params"]
+    leaves = st.none() | st.booleans() | st.floats() | st.integers() | st.sampled_from(WORDS)
+    values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.just("w"), inner))
+
+    @fuzz
+    @given(st.sampled_from(keys), values, st.integers(-10, 9))
+    def check(key, value, frame):
+        content = copy.deepcopy(clean)
+        (content if frame < 0 else content["frames"][frame])[key] = value
+        read_if_sound(walk.save_transforms(tmp_path, content))
+
+    check()
+
+
+def test_changed_bytes_in_a_binary_colmap_model(walk, tmp_path):
+    model = walk.save_colmap(tmp_path, "OPENCV", [0.1, 0, 0, 0]) / "sparse/0"
+    pytest.importorskip("pycolmap").Reconstruction(model).write_binary(model)
+
+    @fuzz
+    @given(st.sampled_from(sorted(model.glob("*.bin"))), places, st.integers(0, 255))
+    def check(file, place, flip):
+        content = bytearray(file.read_bytes())
+        content[place % len(content)] ^= flip
+        read_spoilt(tmp_path, file, content if flip else content[: place % len(content)])
 
     check()
 

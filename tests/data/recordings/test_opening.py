@@ -39,6 +39,33 @@ def test_a_path_that_is_no_recording_says_so(walk, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("phone.mp4", "a video.*ns-process-data"),
+        ("phone.MOV", "a video"),
+        ("scene.tar.gz", "an archive; unpack"),
+        ("run.bag", "a ROS bag"),
+        ("map.ply", "a point cloud"),
+        ("frame.png", "a single picture"),
+        ("weights.pt", "a PyTorch"),
+        ("unknown.xyz", "in no format that vin reads"),
+        ("meta.json", "not valid JSON"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, name, message):
+    (tmp_path / name).write_bytes(bytes(range(256)))
+    with pytest.raises(InputError, match=f"{name}: it is {message}"):
+        open_recordings(tmp_path / name)
+
+
+def test_a_folder_of_another_kind_and_a_part_of_a_recording_are_named(walk, tmp_path):
+    with pytest.raises(InputError, match=r"only a part of a recording; give .*desk"):
+        open_recordings(walk.save_tum(tmp_path / "desk") / "groundtruth.txt")
+    with pytest.raises(InputError, match="pictures without poses or depth"):
+        open_recordings(tmp_path / "desk/rgb")
+
+
+@pytest.mark.parametrize(
     "option", [{"depth_scale": 0}, {"max_width": 0}, {"intrinsics": (1, 2, 3)}, {"up": (0, 1)}, {"scans": "some"}]
 )
 def test_a_bad_option_is_named(option):

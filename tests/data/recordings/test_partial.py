@@ -24,7 +24,6 @@ def save_without(walk, folder, layout, missing):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_colour_with_poses_gives_frames_without_depth(walk, tmp_path, layout):
     recording = walk.open_tum(save_without(walk, tmp_path, layout, "depth"))
-    walk.depth[:] = 0
     walk.assert_is(recording)
     frames = recording.read()[:, 2:5].to(torch.float64).frames()
     assert not frames.has_depth and frames.has_odometry and not recording.has_depth
@@ -41,6 +40,14 @@ def test_depth_without_poses_gives_frames_without_odometry(walk, tmp_path, layou
     assert episode.frames().has_depth and not episode.frames().has_odometry and not recording.has_poses
     with pytest.raises(InputError, match="no reference poses"):
         episode.queries(torch.tensor([[0]]), torch.tensor([[1]]))
+
+
+def test_poses_that_never_change_stand_for_none_unless_the_camera_stood_still(walk, tmp_path):
+    still = walk.poses[[0] * 10]
+    assert not open_recording(walk.save_npz(tmp_path / "a.npz", world_from_camera=still)).has_poses
+    assert open_recording(
+        walk.save_npz(tmp_path / "b.npz", world_from_camera=still, depth=walk.depth[[0] * 10])
+    ).has_poses
 
 
 @pytest.mark.parametrize("exam", ["revisit", "walk"])

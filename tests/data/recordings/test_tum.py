@@ -36,7 +36,9 @@ def test_untidy_shuffled_and_compressed_lists_change_nothing(walk, folder):
 def test_intrinsics_come_from_a_freiburg_name_and_are_never_guessed(folder):
     with pytest.raises(InputError, match="--intrinsics"):
         open_recording(folder)
-    camera = open_recording(folder.rename(folder.with_name("rgbd_dataset_freiburg3_desk"))).camera
+    camera = open_recording(
+        folder.rename(folder.with_name("rgbd_dataset_freiburg3_desk")), ReadOptions(check=False)
+    ).camera
     assert np.allclose(camera.resized(640, 480).intrinsics[0, 0], [[535.4, 0, 320.1], [0, 539.2, 247.6], [0, 0, 1]])
 
 
@@ -111,3 +113,15 @@ def test_a_bad_file_is_named(walk, folder, name, spoil, message):
 def test_the_published_folders_are_read_whole(recording, name, frames, caplog):
     opened = open_recording(recording(f"rgbd_dataset_{name}"), ReadOptions(max_width=160))
     assert len(opened) == frames and opened.depth_shape == (120, 160) and not caplog.text
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_distortion_is_removed_from_colour_and_depth(walk, tmp_path, by_name):
+    distortion = (0.2624, -0.9531, -0.0054, 0.0026, 1.1633)
+    lens = pytest.importorskip("pycolmap").Camera(
+        model="FULL_OPENCV", width=1, height=1, params=[1, 1, 0, 0, *distortion, 0, 0, 0]
+    )
+    intrinsics = (51.73, 51.65, 31.41, 25.08)
+    walk.rgb, walk.depth = walk.papered().render(intrinsics, 64, 48, lens.cam_from_img)
+    options = ReadOptions() if by_name else ReadOptions(intrinsics=intrinsics, distortion=distortion)
+    walk.assert_is_undistorted(open_recording(walk.save_tum(tmp_path / "freiburg1_desk"), options))

@@ -1,4 +1,4 @@
-"""Readers for episode files, TUM RGB-D folders, folders of frames and CARMEN laser logs."""
+"""Readers for recordings. Each format gives a `Source`, which `settled` turns into a checked `Recording`."""
 
 from vin.data.recordings.episode_file import episode_arrays, write_episode_file
 from vin.data.recordings.opening import open_recording, open_recordings, read_episodes

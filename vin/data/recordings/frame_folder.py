@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from vin.data.recordings.images import IMAGE_SUFFIXES, ImageFiles
-from vin.data.recordings.intrinsics import as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
+from vin.data.recordings.intrinsics import Size, as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.poses import made_rigid
 from vin.data.recordings.source import ColourCamera, Source
 from vin.data.recordings.text import read_table
 from vin.errors import InputError
+from vin.geometry import PinholeCamera
 
 _UNITS_PER_METRE = 1000.0
 _OFF_CENTRE = 0.15  # of the colour image: the depth's axis lies nearer than this to its own
+_SEVEN_SCENES = {"depth": as_matrix(585, 585, 320, 240), "colour": as_matrix(525, 525, 320, 240)}
 
 _ROLES = {
     **dict.fromkeys(("color", "colour", "rgb", "images"), "colour"),
@@ -103,14 +106,30 @@ def _calibration(folder: Path, words: str) -> dict[str | None, Path]:
     return found
 
 
-def _mounts(folder: Path) -> list[np.ndarray]:
-    """The poses of the colour and the depth camera in the frame that the pose files follow."""
-    files = _calibration(folder, "extrinsics?")
-    poses = [(files.get(role), _read_pose(files[role]) if role in files else np.eye(4)) for role in ("colour", "depth")]
-    for path, pose in poses:
-        if not (np.abs(pose) < 10).all():
-            raise InputError(f"{path}: it needs the camera's pose on its rig, in metres")
-    return [made_rigid(pose[None], f"{path}: the pose", np.zeros(1, int))[0] for path, pose in poses]
+def _colour_from_depth(folder: Path) -> np.ndarray:
+    """An extrinsics file takes its camera's points into a frame that both share."""
+    files, poses = _calibration(folder, "extrinsics?"), {"colour": np.eye(4), "depth": np.eye(4)}
+    for role in poses.keys() & files.keys():
+        if not (np.abs(pose := _read_pose(files[role])) < 10).all():
+            raise InputError(f"{files[role]}: it needs the camera's pose on its rig, in metres")
+        poses[role] = made_rigid(pose[None], f"{files[role]}: the pose", np.zeros(1, int))[0]
+    return np.linalg.inv(poses["colour"]) @ poses["depth"]
+
+
+def _own_colour_camera(
+    folder: Path, stated: np.ndarray | None, camera: PinholeCamera, grids: list[Size]
+) -> tuple[PinholeCamera | None, tuple[str, ...]]:
+    """The colour's intrinsics where they are known, and a note on any choice."""
+    if stated is None:
+        if grids == [(640, 480)] * 2 and np.allclose(camera.intrinsics, _SEVEN_SCENES["depth"]):
+            note = "the colour is taken to have 7-Scenes' focal length of 525"
+            return PinholeCamera(torch.from_numpy(_SEVEN_SCENES["colour"]), 640, 480), (note,)
+        return None, ()
+    own = frame_cameras(stated, 1, grids[::-1], folder)[0]
+    if np.abs(fractions(own)[2:] - fractions(camera)[2:]).max() > _OFF_CENTRE:
+        # Exports are often resized afterwards, and keep their intrinsics files.
+        return None, ("the colour's intrinsics are for another size, and are not used",)
+    return own, ()
 
 
 def open_frame_folder(folder: Path, options: ReadOptions) -> Source:
@@ -142,16 +161,10 @@ def open_frame_folder(folder: Path, options: ReadOptions) -> Source:
     grids = [images.size for images in (depth, colour) if images]
     camera = frame_cameras(intrinsics, len(numbers), grids, folder)
 
-    (rig_from_colour, rig_from_depth), colour_camera, notes = _mounts(folder), None, []
-    own = frame_cameras(found["colour"], 1, grids[::-1], folder)[0] if depth and "colour" in found else None
-    if own and np.abs(fractions(own)[2:] - fractions(camera[0])[2:]).max() > _OFF_CENTRE:
-        own = None  # exports are often resized afterwards, and keep their intrinsics files
-        notes.append("the colour's intrinsics are for another size, and are not used")
-    if depth and (own or not np.allclose(rig_from_colour, rig_from_depth)):
-        colour_camera = ColourCamera(own or camera[0], np.linalg.inv(rig_from_colour) @ rig_from_depth)
-    if poses is not None:
-        with np.errstate(all="ignore"):
-            poses = poses @ (rig_from_depth if depth else rig_from_colour)
+    own, notes = _own_colour_camera(folder, found.get("colour"), camera[0], grids) if depth else (None, ())
+    colour_from_depth, colour_camera = _colour_from_depth(folder), None
+    if depth and (own or not np.allclose(colour_from_depth, np.eye(4))):
+        colour_camera = ColourCamera(own or camera[0], colour_from_depth)
     return Source(
         camera=camera,
         colour=colour,
@@ -161,5 +174,6 @@ def open_frame_folder(folder: Path, options: ReadOptions) -> Source:
         is_metric=depth is not None,
         colour_camera=colour_camera,
         dropped={"without a colour, depth or pose file": len(listed) - len(numbers)},
-        notes=tuple(notes),
+        may_be_unregistered=own is None or "colour" not in found,
+        notes=notes,
     )

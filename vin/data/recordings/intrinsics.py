@@ -1,12 +1,13 @@
 """Recorded intrinsics, checked and put on the depth's grid."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from vin.data.recordings.images import image_size
 from vin.data.recordings.options import ReadOptions
-from vin.data.recordings.source import Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
 
@@ -57,13 +58,17 @@ def stated_intrinsics(options: ReadOptions) -> np.ndarray | None:
     return None if options.intrinsics is None else as_matrix(*options.intrinsics)
 
 
-def check_field_of_view(source: Source, name: str | Path) -> None:
-    """Refuse intrinsics that belong to images of another size."""
-    camera = source.camera
-    if isinstance(camera, PinholeCamera):
-        (fx, _, cx), (_, fy, cy), _ = np.median(camera.intrinsics.numpy(), 0)
-        if not (-1 <= cx <= camera.width and -1 <= cy <= camera.height) or fx < camera.width / 20:
+def stated_cameras(options: ReadOptions, grids: list[Size], count: int, name: str | Path) -> PinholeCamera | None:
+    """The cameras that ``--intrinsics`` puts in place of a format's own."""
+    return None if options.intrinsics is None else frame_cameras(as_matrix(*options.intrinsics), count, grids, name)
+
+
+def check_shape_of_pictures(paths: Sequence[Path], sizes: Sequence[Size]) -> None:
+    """Pictures may have been reduced since their cameras were found for ``sizes``, but not turned or cropped."""
+    for (width, height), path in dict(zip(sizes, paths, strict=True)).items():
+        across, down = image_size(path)
+        if abs(across * height - down * width) > 1.5 * max(width, height):
             raise InputError(
-                f"{name}: fx {fx:.4g}, fy {fy:.4g}, cx {cx:.4g}, cy {cy:.4g} do not fit images of "
-                f"{camera.width} x {camera.height}; set --intrinsics FX FY CX CY in pixels of the stored images"
+                f"{path}: it is {across} x {down}, but its camera is {width} x {height}; "
+                "give the pictures that the poses were found from, neither turned nor cropped"
             )

@@ -20,21 +20,17 @@ class Lens(Protocol):
 
 
 @dataclass(frozen=True)
-class OpenCvLens:
-    """Radial and tangential distortion. ``k4`` to ``k6`` divide, as in OpenCV's rational model."""
+class PolynomialLens:
+    """Radial and tangential distortion. The radial gain is a ratio of polynomials in the squared radius."""
 
-    k1: float
-    k2: float
+    radial: tuple[float, ...]
     p1: float
     p2: float
-    k3: float = 0.0
-    k4: float = 0.0
-    k5: float = 0.0
-    k6: float = 0.0
+    divisor: tuple[float, ...] = ()
 
     def __call__(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         squared = x * x + y * y
-        radial = polyval(squared, [1, self.k1, self.k2, self.k3]) / polyval(squared, [1, self.k4, self.k5, self.k6])
+        radial = polyval(squared, [1, *self.radial]) / polyval(squared, [1, *self.divisor])
         return (
             x * radial + 2 * self.p1 * x * y + self.p2 * (squared + 2 * x * x),
             y * radial + 2 * self.p2 * x * y + self.p1 * (squared + 2 * y * y),
@@ -59,7 +55,8 @@ class FisheyeLens:
 
 def opencv_lens(coefficients: Sequence[float]) -> Lens | None:
     """From coefficients in OpenCV's order; None if they bend nothing."""
-    return OpenCvLens(*map(float, coefficients)) if any(coefficients) else None
+    k1, k2, p1, p2, *others = map(float, coefficients)
+    return PolynomialLens((k1, k2, *others[:1]), p1, p2, tuple(others[1:])) if any(coefficients) else None
 
 
 def filling_zoom(lens: Lens, focal: np.ndarray, centre: np.ndarray, name: str | Path) -> float:

@@ -11,15 +11,19 @@ from typing import NamedTuple
 import torch
 
 from vin.data.episode import Episode
+from vin.data.recordings.arkit_scenes import is_arkit_folder, open_arkit_folder
 from vin.data.recordings.carmen import has_scans, open_carmen_log
+from vin.data.recordings.colmap import colmap_models, open_colmap
 from vin.data.recordings.episode_file import open_episode_file
 from vin.data.recordings.frame_folder import frame_roles, open_frame_folder
-from vin.data.recordings.intrinsics import check_field_of_view
 from vin.data.recordings.options import ReadOptions
-from vin.data.recordings.plausibility import check_plausible
+from vin.data.recordings.realestate import find_frames, is_camera_file, open_camera_file
 from vin.data.recordings.recording import Recording
+from vin.data.recordings.settling import settled
 from vin.data.recordings.source import Source
+from vin.data.recordings.transforms import open_transforms, transforms_files
 from vin.data.recordings.tum import is_tum_folder, open_tum_folder
+from vin.data.recordings.unreadable import FORMATS, describe_file, describe_folder
 from vin.errors import InputError
 
 MAX_FOLDER_DEPTH = 4
@@ -51,34 +55,69 @@ def _paired(logs: list[Path]) -> Iterator[_Found]:
     return (_Found(log, open_carmen_log, references.get(log)) for log in logs if log not in references.values())
 
 
-def _search(path: Path, levels: int, seen: set[Path]) -> Iterator[_Found]:
-    if path.resolve() in seen:  # links may lead in a circle
+def _as_one_folder(folder: Path) -> list[_Found]:
+    """The recording that a folder is, if it is one. Where it holds several formats, one with poses comes first."""
+    if is_tum_folder(folder):
+        return [_Found(folder, open_tum_folder)]
+    if is_arkit_folder(folder):
+        return [_Found(folder, open_arkit_folder)]
+    roles = frame_roles(folder)
+    if not roles >= {"colour", "pose"}:
+        if files := transforms_files(folder):
+            return [_Found(file, open_transforms) for file in files]
+        if colmap_models(folder):
+            return [_Found(folder, open_colmap)]
+    return [_Found(folder, open_frame_folder)] if roles - {"colour"} else []
+
+
+def _as_file(path: Path) -> _Found:
+    if kind := describe_file(path):
+        raise InputError(f"{path}: it is {kind}")
+    if opener := {".npz": open_episode_file, ".json": open_transforms}.get(path.suffix.lower()):
+        return _Found(path, opener)
+    if is_camera_file(path):
+        return _Found(path, open_camera_file)
+    if _LOG_NAME.fullmatch(path.name) or _is_log(path):
+        return _Found(path, open_carmen_log)
+    if owners := _as_one_folder(path.parent):
+        raise InputError(f"{path}: it is only a part of a recording; give {owners[0].path}")
+    raise InputError(f"{path}: it is in no format that vin reads; {FORMATS}")
+
+
+def _is_log(path: Path) -> bool:
+    try:
+        return has_scans(path)
+    except InputError:  # it is not even text
+        return False
+
+
+def _search(folder: Path, levels: int, seen: set[Path]) -> Iterator[_Found]:
+    if folder.resolve() in seen:  # links may lead in a circle
         return
-    seen.add(path.resolve())
-    if path.is_file():
-        yield _Found(path, open_episode_file if path.suffix.lower() == ".npz" else open_carmen_log)
-    elif is_tum_folder(path):
-        yield _Found(path, open_tum_folder)
-    elif frame_roles(path) - {"colour"}:
-        yield _Found(path, open_frame_folder)
-    else:
-        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__", "lost+found")))
-        files = [entry for entry in entries if not entry.is_dir()]
-        yield from (_Found(file, open_episode_file) for file in files if file.suffix.lower() == ".npz")
-        yield from _paired([file for file in files if _LOG_NAME.fullmatch(file.name) and has_scans(file)])
-        for folder in filter(Path.is_dir, entries if levels else ()):
-            yield from _search(folder, levels - 1, seen)
+    seen.add(folder.resolve())
+    if found := _as_one_folder(folder):
+        yield from found
+        return
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__", "lost+found")))
+    files = [entry for entry in entries if not entry.is_dir()]
+    yield from (_Found(file, open_episode_file) for file in files if file.suffix.lower() == ".npz")
+    yield from _paired([file for file in files if _LOG_NAME.fullmatch(file.name) and has_scans(file)])
+    clips = [file for file in files if file.suffix.lower() == ".txt" and is_camera_file(file)]
+    # Many of RealEstate10K's videos are gone, so most copies have camera files without frames.
+    framed = [clip for clip in clips if len(clips) == 1 or find_frames(clip, is_alone=False)] or clips[:1]
+    if len(framed) < len(clips):
+        _log.warning("%s: %d of its %d camera files have no frames", folder, len(clips) - len(framed), len(clips))
+    yield from (_Found(clip, open_camera_file) for clip in framed)
+    for inner in filter(Path.is_dir, entries if levels else ()):
+        yield from _search(inner, levels - 1, seen)
 
 
 def _find(path: Path, options: ReadOptions) -> list[_Found]:
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path}: there is no such file or folder; give a recording or a folder of them")
-    found = sorted(_search(path, MAX_FOLDER_DEPTH, set()), key=lambda entry: entry.path)
+    found = [_as_file(path)] if path.is_file() else sorted(_search(path, MAX_FOLDER_DEPTH, set()), key=lambda x: x.path)
     if not found:
-        raise InputError(
-            f"{path}: it holds no recording; one is an .npz episode file, a TUM folder (rgb.txt, depth.txt, "
-            "groundtruth.txt), a folder of colour, depth and pose files, or a CARMEN log (.clf or .log)"
-        )
+        raise InputError(f"{path}: it holds no recording; {describe_folder(path)}")
     if options.reference is not None and [entry.open for entry in found] != [open_carmen_log]:
         raise InputError(f"--reference: it holds the poses of one laser log, and {path} is not one; leave it out")
     return found
@@ -86,10 +125,7 @@ def _find(path: Path, options: ReadOptions) -> list[_Found]:
 
 def _open(found: _Found, options: ReadOptions) -> Recording:
     source = found.open(found.path, replace(options, reference=options.reference or found.reference))
-    recording = Recording(found.path, source, options)
-    if options.check:
-        check_field_of_view(source, found.path)
-        check_plausible(recording)
+    recording = settled(found.path, source, options)
     _log.log(logging.WARNING if recording.dropped or recording.notes else logging.INFO, "%s", recording.summary())
     return recording
 

@@ -1,75 +1,197 @@
-"""Checks that the depth is in metres and that the poses explain it. They read a few frames only."""
+"""Refuse depth, poses and intrinsics that do not fit together, and name the reading under which they do."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.spatial.transform import Rotation
-from torch import Tensor
 
-from vin.data.recordings.poses import as_matrices
+from vin.data.recordings.agreement import Sample, Score, fit_factor
+from vin.data.recordings.options import ReadOptions
+from vin.data.recordings.poses import OPENGL, as_matrices
 from vin.data.recordings.recording import Recording
-from vin.data.recordings.resample import pixel_centres, sample_nearest
+from vin.data.recordings.rectifier import as_z
+from vin.data.recordings.source import Source
 from vin.errors import InputError
-from vin.geometry import PinholeCamera, PoseTW, land
 
 MEDIAN_DEPTH_M = (0.05, 100.0)
+USUAL_DEPTH_M = 2.5
 
-_PAIRS = 8
-_PAIR_MOTION = 0.15  # metres plus radians: enough to tell conventions apart, little enough to overlap
-_AGREES = 0.015  # the relative error of good depth under good poses
-_DISAGREES = 0.25
-_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
+# In logs of error ratios. Fitting the scale or the focal length of a sound recording gains 0.02 at most.
+_CLEAR_GAIN, _HINT = 0.08, 0.03
+_TOLERANCE = 0.07  # of a scale or a focal length: odometers and factory calibrations are off by as much
+_SOUND, _EXPLAINED = 0.025, 0.1  # relative errors: what good sensors give, and the most that a mended reading may leave
+_SEEN_THROUGH = 0.4  # the share of a frame that people walking past do not reach
+_OFF_CENTRE = 0.08  # of the image, for a principal point
+_SAME_FACTOR = 0.12  # between its two coordinates
+_COMMON_UNITS = np.array([1e-3, 1e-2, 1, 100, 256, 500, 512, 1000, 2000, 4000, 5000, 6553.5, 10_000])
+_LENGTHS = {1e-3: "millimetres", 1e-2: "centimetres", 0.0254: "inches", 0.3048: "feet"}
 
-_log = logging.getLogger(__name__)
-
-
-def _scaled(factor: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda poses: as_matrices(poses[:, :3, :3], poses[:, :3, 3] * factor)
-
-
-def _scalar_first(poses: np.ndarray) -> np.ndarray:
-    misread = Rotation.from_matrix(poses[:, :3, :3]).as_quat()
-    return as_matrices(Rotation.from_quat(np.roll(misread, -1, 1)).as_matrix(), poses[:, :3, 3])
+_RAY_ADVICE = "the depth is the distance along each ray, not z; set --depth_kind ray"
+_INVERSE_ADVICE = "the depth is stored as its inverse; set --depth_kind inverse"
+_OVERRULE = " (--no_check reads it as it is)"
 
 
-_MISTAKES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "the poses were saved camera-from-world; invert them to world-from-camera": np.linalg.inv,
-    "the poses use OpenGL's camera axes; negate their columns 2 and 3": lambda poses: poses @ _OPENGL,
-    "the poses were saved camera-from-world, in OpenGL's axes; invert them, then negate columns 2 and 3": (
-        lambda poses: np.linalg.inv(poses) @ _OPENGL
-    ),
-    "the quaternions were saved as w x y z; save them as x y z w": _scalar_first,
-    "the positions are in millimetres; convert them to metres": _scaled(0.001),
-    "the positions are in centimetres; convert them to metres": _scaled(0.01),
-    "the depth was read 5 times too small; set --depth_scale {fifth:g}": _scaled(1 / 5),
-    "the depth was read 5 times too large; set --depth_scale {fivefold:g}": _scaled(5),
-}
+class _Reading(NamedTuple):
+    advice: list[str]  # one clause for each mistake that it undoes
+    sample: Sample
+    score: Score
+    scale: float = 1.0  # what the positions were multiplied by
 
 
-def _pairs(poses: PoseTW) -> Tensor:
-    """``[P, 2]`` frames a short motion apart, from early on, where a compressed file is quick to read."""
-    rows = poses.tensor().numpy()
-    keys = [0]
-    for frame in range(1, len(rows)):
-        change = rows[frame] - rows[keys[-1]]
-        if np.linalg.norm(change[9:]) + np.linalg.norm(change[:9]) / 2**0.5 > _PAIR_MOTION:
-            keys.append(frame)
-            if len(keys) > 4 * _PAIRS:
-                break
-    keys = keys if len(keys) > 1 else [0, len(rows) - 1]
-    return torch.tensor(keys).unfold(0, 2, 1)[:: max(1, (len(keys) - 1) // _PAIRS)][:_PAIRS]
+def _pose_mistakes(poses: np.ndarray, is_opengl: bool) -> dict[str, np.ndarray]:
+    (ours, other), axes = (
+        ("OpenGL", "OpenCV") if is_opengl else ("OpenCV", "OpenGL"),
+        OPENGL if is_opengl else np.eye(4),
+    )
+    stored = poses @ axes
+    inverse, misread = np.linalg.inv(stored), Rotation.from_matrix(stored[:, :3, :3]).as_quat()
+    mended = {
+        "the poses were saved camera-from-world; invert them to world-from-camera": inverse,
+        f"the poses use {other}'s camera axes, not {ours}'s; negate their columns 2 and 3": stored @ OPENGL,
+        f"the poses were saved camera-from-world, in {other}'s axes; invert them, then negate columns 2 and 3": (
+            inverse @ OPENGL
+        ),
+        "the quaternions were saved as w x y z; save them as x y z w": as_matrices(
+            Rotation.from_quat(np.roll(misread, -1, 1)).as_matrix(), stored[:, :3, 3]
+        ),
+    }
+    return {advice: poses @ axes for advice, poses in mended.items()}
 
 
-def _check_median_depth(recording: Recording, depth: Tensor) -> None:
-    later = (recording.read_depth(slice(start, start + 16)) for start in range(0, len(recording), 16))
-    found = depth if depth.any() else next((block for block in later if block.any()), None)
-    if found is None:
+def _intrinsics_advice(cause: str, views: np.ndarray, size: tuple[int, int]) -> str:
+    pixels = np.median(views, 0) * [*size, *size] - [0, 0, 0.5, 0.5]
+    return f"{cause}; set --intrinsics {' '.join(f'{number:.5g}' for number in pixels)}"
+
+
+def _resized(views: np.ndarray, size: tuple[int, int]) -> tuple[str, np.ndarray]:
+    """The intrinsics, if they were stated for the size that their principal point is the centre of."""
+    stated = 2 * np.median(views[:, 2:], 0).clip(1e-6)
+    # A true principal point is a little off centre, so prefer a round ratio between the sizes.
+    ratios = np.array([1 / 8, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4, 4 / 3, 3 / 2, 2, 3, 4, 5, 8])
+    if abs(np.log(stated[0] / stated[1])) < _SAME_FACTOR:
+        misfits = np.abs(np.log(stated / ratios[:, None]).mean(1))
+        stated = np.full(2, ratios[misfits.argmin()] if misfits.min() < 0.06 else stated[0])
+    cause = "the intrinsics are for images of about {:.0f} x {:.0f}, not {} x {}".format(*stated * size, *size)
+    return _intrinsics_advice(cause, views / np.tile(stated, 2), size), views / np.tile(stated, 2)
+
+
+def _read_as(advice: list[str], sample: Sample, scale: float = 1.0) -> _Reading:
+    return _Reading(advice, sample.scaled(scale), sample.scaled(scale).score(), scale)
+
+
+def _with_fitted_scale(reading: _Reading) -> _Reading:
+    scale = fit_factor(lambda factor: reading.sample.scaled(factor).score().total, 14)
+    return _read_as(reading.advice, reading.sample, scale)
+
+
+def _fitted_zoom(sample: Sample) -> float:
+    return fit_factor(lambda factor: sample.zoomed(factor).score().total, 2, 0.25)
+
+
+def _beats(reading: _Reading, stated: _Reading, gain: float = _CLEAR_GAIN) -> bool:
+    """It must also beat standing still, or depth that never changes, as down a corridor, would convict any pose."""
+    if reading.score.gain_over(stated.score) < gain or reading.score.error > _EXPLAINED:
+        return False
+    poses = reading.sample.poses
+    rivals = [replace(reading.sample, poses=poses[[0] * len(poses)])]
+    rivals += [reading.sample.scaled(0)] if reading.scale != 1 else []
+    return all(reading.score.gain_over(rival.score()) > gain for rival in rivals)
+
+
+def _mistakes(sample: Sample, source: Source, options: ReadOptions) -> Iterator[tuple[str, Sample]]:
+    for advice, poses in _pose_mistakes(sample.poses, source.is_opengl).items():
+        yield advice, replace(sample, poses=poses)
+    if options.depth_kind == "z":
+        yield _RAY_ADVICE, replace(sample, depth=as_z(sample.depth, "ray", sample.views))
+        yield _INVERSE_ADVICE, replace(sample, depth=as_z(sample.depth, "inverse", sample.views))
+    if np.abs(np.median(sample.views[:, 2:], 0) - 0.5).max() > _OFF_CENTRE / 2:
+        advice, views = _resized(sample.views, source.size)
+        yield advice, replace(sample, views=views)
+        views = np.c_[sample.views[:, :2], np.full((len(views), 2), 0.5)]
+        cause = "the images were cropped about their centre, and the intrinsics were not"
+        yield _intrinsics_advice(cause, views, source.size), replace(sample, views=views)
+
+
+def _best_reading(stated: _Reading, source: Source, options: ReadOptions) -> _Reading:
+    """The reading that fits best, where each further mistake has to earn its place."""
+    sample = stated.sample
+    single = [_read_as([advice], mended) for advice, mended in _mistakes(sample, source, options)]
+    rescaled = _with_fitted_scale(stated)
+    scores = [*(reading.score for reading in (rescaled, *single)), *(sample.zoomed(x).score() for x in (0.88, 1.14))]
+    if stated.score.error < _SOUND and all(score.gain_over(stated.score) < _HINT for score in scores):
+        return stated
+    for zoom in {_fitted_zoom(reading.sample) for reading in (stated, rescaled)}:
+        if abs(np.log(zoom)) > _TOLERANCE:
+            cause = f"the focal length is {zoom:.2f} times the stated one"
+            advice = _intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)
+            single.append(_read_as([advice], sample.zoomed(zoom)))
+    best = stated
+    for readings in ([rescaled, *single], map(_with_fitted_scale, single)):
+        ranked = sorted(readings, key=lambda reading: round(reading.score.total, 2))
+        best = next((reading for reading in ranked if _beats(reading, best)), best)
+    return best
+
+
+def _scale_advice(reading: _Reading, units: float, is_inverse: bool) -> str:
+    """The depth or the positions are in another unit. The one is blamed that leaves a likelier scene."""
+    precision = min(0.01 + 3 * reading.score.error, 0.04)
+    reading = reading._replace(scale=reading.scale * reading.sample.refined_scale())
+    fitted = units / reading.scale if is_inverse else units * reading.scale
+    common = _COMMON_UNITS[np.abs(np.log(_COMMON_UNITS / fitted)).argmin()]
+    option = f"--depth_scale {common if abs(np.log(common / fitted)) < precision else float(f'{fitted:.4g}'):g}"
+    depth = reading.sample.depth
+    oddness = np.abs(np.log(np.median(depth[depth > 0]) / USUAL_DEPTH_M / np.array([1, reading.scale])))
+    if oddness[0] + 1 > oddness[1]:
+        return f"the depth is in another unit; set {option} (or multiply the positions by {reading.scale:.3g})"
+    unit = next((name for metres, name in _LENGTHS.items() if abs(np.log(metres / reading.scale)) < 0.1), None)
+    return f"the positions are in {unit or f'units of {reading.scale:.3g} m'}; convert them to metres (or set {option})"
+
+
+def _check_without_motion(recording: Recording, sample: Sample, options: ReadOptions) -> None:
+    """What single frames give away. A mistake that the motion speaks against is not held."""
+    source, findings = recording.source, []
+    centre = np.median(sample.views[:, 2:], 0)
+    # A crop moves the principal point too, but seldom by one factor on both axes.
+    if (
+        not source.states_size
+        and (np.abs(centre - 0.5) > _OFF_CENTRE).all()
+        and abs(centre[0] - centre[1]) < _SAME_FACTOR * centre[1]
+    ):
+        advice, views = _resized(sample.views, source.size)
+        findings.append(("the principal point is far off centre", advice, replace(sample, views=views)))
+    flattened = replace(sample, depth=as_z(sample.depth, "ray", sample.views))
+    if options.depth_kind == "z" and sample.bend() - flattened.bend() > _CLEAR_GAIN:
+        findings.append(("flat surfaces bulge", _RAY_ADVICE, flattened))
+    for finding, advice, mended in findings:
+        if not recording.has_poses or sample.score().gain_over(mended.score()) < _HINT:
+            raise InputError(f"{recording.path}: {finding}, as if {advice}{_OVERRULE}")
+
+
+def _check_field_of_view(recording: Recording, sample: Sample) -> None:
+    size, view = recording.source.size, np.median(sample.views, 0)
+    is_outside = (np.abs(view[2:] - 0.5) > 0.5 + 0.5 / np.array(size)).any()
+    if is_outside or view[0] < 1 / 20:
+        fx, fy, cx, cy = view * [*size, *size] - [0, 0, 0.5, 0.5]
+        advice = "set --intrinsics FX FY CX CY in pixels of the stored images"
+        raise InputError(
+            f"{recording.path}: fx {fx:.4g}, fy {fy:.4g}, cx {cx:.4g}, cy {cy:.4g} do not fit images of {size[0]} x "
+            f"{size[1]}; {'perhaps ' + _resized(sample.views, size)[0] if (view[2:] > 0.5).all() else advice}"
+        )
+
+
+def _median_depth(recording: Recording, found: np.ndarray) -> float:
+    later = (recording.read_depth(slice(start, start + 16)).numpy() for start in range(0, len(recording), 16))
+    if (depth := next((block for block in chain([found], later) if block.any()), None)) is None:
         raise InputError(
             f"{recording.path}: no frame has any depth; it needs positive distances in front of the camera"
         )
-    median = float(found[found > 0].median())
+    return float(np.median(depth[depth > 0]))
+
+
+def _check_median(recording: Recording, median: float) -> None:
     if not MEDIAN_DEPTH_M[0] <= median <= MEDIAN_DEPTH_M[1]:
         raise InputError(
             f"{recording.path}: the median depth is {median:.4g} m at {recording.depth_scale:g} units per metre; "
@@ -77,45 +199,55 @@ def _check_median_depth(recording: Recording, depth: Tensor) -> None:
         )
 
 
-def _disagreement(depth: Tensor, camera: PinholeCamera, poses: np.ndarray) -> list[float]:
-    """For each set of ``poses`` ``[M, P, 2, 4, 4]``, the typical relative error of one depth moved onto the next."""
-    height, width = min(camera.height, 24), min(camera.width, 32)
-    coarse = torch.from_numpy(sample_nearest(depth[:, 0].numpy(), pixel_centres(height, width)))
-    points = camera[:, 0].resized(width, height).unproject(coarse).flatten(1, 2)
-    first_from_second = PoseTW.from_matrix(
-        torch.from_numpy(np.linalg.inv(poses[:, :, 0]) @ poses[:, :, 1]).transpose(0, 1)
+def has_placeholder_poses(sample: Sample) -> bool:
+    """Poses that never change, although the depth does."""
+    return bool(
+        np.allclose(sample.poses, sample.poses[0], 0, 1e-9) and sample.pairs.size and sample.score().error > _SOUND
     )
-    pixel, expected, visible = land(points, camera[:, 1:], first_from_second.to(depth.dtype), coarse.flatten(1) > 0)
-    seen = depth[:, 1].flatten(1).gather(1, pixel.flatten(1)).view_as(pixel)
-    counts = visible & (seen > 0)
-    errors = ((expected - seen).abs() / torch.maximum(expected, seen)).where(counts, torch.nan).nanmedian(-1).values
-    overlaps = counts.sum(-1) > 0.1 * (coarse > 0).sum((1, 2))[:, None]
-    # The upper quartile, since a wrong convention can suit some motions by chance.
-    return errors.where(overlaps, 1.0).quantile(0.7, 0).tolist()
 
 
-def check_plausible(recording: Recording) -> None:
-    """Refuse a wrong depth scale, and poses that a common mistake explains far better than they stand."""
+def check_scans(recording: Recording) -> None:
+    _check_median(recording, _median_depth(recording, recording.read_depth(slice(16)).numpy()))
+
+
+def find_scales(recording: Recording, sample: Sample) -> tuple[float, float]:
+    """For positions in a unit of their own, the factors on them and on the depth that bring both to metres.
+
+    The depth is taken at its word unless no scene is of that size.
+    """
+    median, stated = _median_depth(recording, sample.depth), _read_as([], sample)
+    # Searching from a step of a tenth of the depth makes the result the same in any unit.
+    step = np.linalg.norm(np.subtract(*sample.poses[sample.pairs, :3, 3]), axis=1).sum() / max(sample.pairs.shape[1], 1)
+    start = 0.1 * median / step if step > 1e-20 else 1.0
+    fitted = _with_fitted_scale(_read_as([], sample, start))
+    scale = start * fitted.scale * fitted.sample.refined_scale() if _beats(fitted, stated, _HINT) else 1.0
+    scale = 1.0 if abs(scale - 1) < 0.02 else scale
+    resize = 1.0 if MEDIAN_DEPTH_M[0] <= median <= MEDIAN_DEPTH_M[1] else USUAL_DEPTH_M / median
+    return scale * resize, resize
+
+
+def check_pictures(recording: Recording, sample: Sample, options: ReadOptions) -> None:
+    """Refuse a recording that a common mistake explains clearly better than it stands, or that contradicts itself."""
+    _check_field_of_view(recording, sample)
     if not recording.has_depth:
-        return
-    pairs = _pairs(recording.world_from_camera[0])
-    depth = recording.read_depth(pairs.flatten())[0].unflatten(0, (-1, 2))
-    _check_median_depth(recording, depth)
-    has_depth = (depth > 0).float().mean((2, 3)).amin(1) > 0.01
-    if not isinstance(recording.camera, PinholeCamera) or not has_depth.any() or not recording.has_poses:
-        return
-    pairs, depth = pairs[has_depth], depth[has_depth]
-    poses = (recording.recorded_from_world @ recording.world_from_camera[0, pairs.flatten()]).matrix().numpy()
-    guesses = [poses, poses[[0] * len(poses)], _scaled(0)(poses), *(undo(poses) for undo in _MISTAKES.values())]
-    error, still, turning, *mended = _disagreement(
-        depth, recording.camera[0, pairs], np.stack(guesses).reshape(len(guesses), -1, 2, 4, 4)
-    )
-    finding = f"{recording.path}: the depth of neighbouring frames disagrees by {error:.1%}"
-    best, cause = min(zip(mended, _MISTAKES, strict=True), key=lambda guess: round(guess[0], 4))
-    # A mistake must also beat standing still, or depth that never changes would convict any pose.
-    rival = min(error, still, turning if "metres" in cause or "depth" in cause else 1)
-    if error > _AGREES and best < min(rival / 2, _DISAGREES / 2):
-        advice = cause.format(fifth=recording.depth_scale / 5, fivefold=recording.depth_scale * 5)
-        raise InputError(f"{finding}, but by only {best:.1%} if {advice}")
-    if error > _DISAGREES:
-        _log.warning("%s; check the poses, the intrinsics and the depth scale", finding)
+        return _check_without_motion(recording, sample, options)
+    median = _median_depth(recording, sample.depth)
+    if recording.has_poses:
+        stated = _read_as([], sample)
+        best = _best_reading(stated, recording.source, options)
+        advice = list(best.advice)
+        if abs(np.log(best.scale)) > _TOLERANCE and recording.source.is_metric:
+            is_inverse = options.depth_kind == "inverse" or _INVERSE_ADVICE in advice
+            advice.append(_scale_advice(best, recording.depth_scale, is_inverse))
+        if advice:
+            raise InputError(
+                f"{recording.path}: the median depth is {median:.3g} m, and that of neighbouring frames disagrees by "
+                f"{stated.score.error:.1%}, but by only {best.score.error:.1%} if {'; and if '.join(advice)}"
+            )
+    _check_median(recording, median)
+    _check_without_motion(recording, sample, options)
+    if recording.has_poses and (share := sample.contradiction()) > _SEEN_THROUGH:
+        raise InputError(
+            f"{recording.path}: neighbouring frames see straight through {share:.0%} of each other's surfaces; check "
+            f"that the poses, the intrinsics and the depth belong together, or leave the poses out{_OVERRULE}"
+        )

@@ -7,6 +7,8 @@ from scipy.spatial.transform import Rotation
 
 from vin.errors import InputError
 
+OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # a pose times this has OpenCV's camera axes in place of OpenGL's, or back
+
 _ROTATION_TOLERANCE = 0.02  # passes matrices that were printed with two decimals
 _MAX_COORDINATE_M = 1e9
 
@@ -15,6 +17,13 @@ def as_matrices(rotations: np.ndarray, translations: np.ndarray) -> np.ndarray:
     poses = np.tile(np.eye(4), (len(rotations), 1, 1))
     poses[:, :3, :3], poses[:, :3, 3] = rotations, translations
     return poses
+
+
+def inverted(poses: np.ndarray) -> np.ndarray:
+    """The inverses of rigid ``poses`` ``[T, 3 or 4, 4]``."""
+    rotations = poses[:, :3, :3].transpose(0, 2, 1)
+    with np.errstate(all="ignore"):
+        return as_matrices(rotations, -(rotations @ poses[:, :3, 3:])[..., 0])
 
 
 def is_known(poses: np.ndarray) -> np.ndarray:

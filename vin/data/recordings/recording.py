@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -40,12 +41,12 @@ class Recording:
         time_s: ``[1, T]``, float64, from ``start_time_s``; None if the recording has no clock.
         recorded_from_world: Takes points, once divided by ``scale``, back to the recording's own coordinates.
         scale: What the recorded positions were multiplied by, to suit the depth. It is 1 in metric formats.
-        rows: ``[T]``, the frames' numbers among those that the reader found.
+        source: The recording as its format states it, in which the frames have the numbers ``rows`` ``[T]``.
         dropped: How many frames were left out, by cause.
     """
 
     def __init__(self, path: Path, source: Source, options: ReadOptions, scale: float = 1.0) -> None:
-        self.path, self.kind, self.notes, self._source, self.scale = path, source.kind, source.notes, source, scale
+        self.path, self.kind, self.notes, self.source, self.scale = path, source.kind, source.notes, source, scale
         recorded = [poses for poses in (source.world_from_camera, source.odom_from_camera) if poses is not None]
         self.has_depth, self.has_poses = source.depth is not None, bool(recorded)
         self.has_odometry, self.is_metric = source.odom_from_camera is not None, source.is_metric or self.has_depth
@@ -54,7 +55,7 @@ class Recording:
         is_usable = has_pose if source.time_s is None else has_pose & (np.abs(source.time_s) < 1e20)
         rows = self.rows = np.flatnonzero(is_usable)
         causes = {"without a pose": int((~has_pose).sum()), "without a time": int(has_pose.sum()) - len(rows)}
-        self.dropped = {cause: count for cause, count in {**source.dropped, **causes}.items() if count}
+        self.dropped = dict(Counter(source.dropped) + Counter(causes))
         if not len(rows):
             raise InputError(f"{self.summary()}; a recording needs frames with finite poses and times")
 
@@ -78,7 +79,7 @@ class Recording:
             self.world_from_camera = self.odom_from_camera = PoseTW.identity(1, len(self), dtype=torch.float64)
             self.recorded_from_world = PoseTW.identity(dtype=torch.float64)
             return
-        names = ["pose", "odometry"] if self._source.world_from_camera is not None else ["odometry"]
+        names = ["pose", "odometry"] if self.source.world_from_camera is not None else ["odometry"]
         rigid = [
             made_rigid(poses[self.rows], f"{self.path}: the {name}", self.rows)
             for poses, name in zip(recorded, names, strict=False)
@@ -120,7 +121,7 @@ class Recording:
         index, geometry = self._index(frames), torch.promote_types(dtype, torch.float32)
         shapes = {"appearance": self.appearance_shape, "depth": self.depth_shape}
         shapes |= {"colour": self.colour_shape} if self.colour_shape else {}
-        shapes |= {} if self._source.depth_confidence is None else {"depth_confidence": self.depth_shape}
+        shapes |= {} if self.source.depth_confidence is None else {"depth_confidence": self.depth_shape}
         self._check_fits(len(index), sum(map(math.prod, shapes.values())) * dtype.itemsize)
         images = {
             name: torch.empty(1, len(index), *shape, dtype=geometry if name == "depth" else dtype)
@@ -153,11 +154,11 @@ class Recording:
     def _decode(self, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         depth, places = self._images.depth(rows)
         yield "depth", depth
-        if self._source.colour is not None:
+        if self.source.colour is not None:
             yield "appearance" if self.kind == "rgb" else "colour", self._images.colour(rows, places)
-        if self._source.features is not None:
+        if self.source.features is not None:
             yield "appearance", self._images.features(rows)
-        if self._source.depth_confidence is not None:
+        if self.source.depth_confidence is not None:
             yield "depth_confidence", self._images.confidence(rows)
 
     def _index(self, frames: FrameIndex) -> Tensor:
@@ -174,7 +175,7 @@ class Recording:
 
     def _blocks(self, index: Tensor) -> Iterator[tuple[Tensor, np.ndarray]]:
         """Places in the result and their rows in the source, in file order."""
-        stacks = self._source.colour, self._source.features, self._source.depth
+        stacks = self.source.colour, self.source.features, self.source.depth
         stored = sum(math.prod(stack.shape[1:]) for stack in stacks if stack is not None)
         for places in index.argsort().split(max(1, _BLOCK_NUMBERS // stored)) if len(index) else ():
             yield places, self.rows[index[places].numpy()]

@@ -41,7 +41,9 @@ def as_z(depth: np.ndarray, kind: DepthKind, view: np.ndarray) -> np.ndarray:
     return np.divide(1, depth, out=np.zeros_like(depth), where=depth > 1e-30) if kind == "inverse" else depth
 
 
-def colour_places(colour: ColourCamera, x: np.ndarray, y: np.ndarray, depth: np.ndarray) -> tuple[Places, np.ndarray]:
+def colour_places(
+    colour: ColourCamera, lens: Lens | None, x: np.ndarray, y: np.ndarray, depth: np.ndarray
+) -> tuple[Places, np.ndarray]:
     """Where the colour camera sees the pixels of ``depth`` ``[H, W]``, and whether it does."""
     filled = np.where(depth > 0, depth, np.median(depth[depth > 0]) if depth.any() else 1e6)
     points = np.stack([x * filled, y * filled, filled], -1)
@@ -49,7 +51,8 @@ def colour_places(colour: ColourCamera, x: np.ndarray, y: np.ndarray, depth: np.
         points @ colour.colour_from_depth[:3, :3].T + colour.colour_from_depth[:3, 3], -1, 0
     )
     (fx, fy, cx, cy), ahead = fractions(colour.camera), ahead.clip(1e-6)
-    places = (fx * across / ahead + cx).clip(-1, 2), (fy * down / ahead + cy).clip(-1, 2)
+    bent = lens(across / ahead, down / ahead) if lens else (across / ahead, down / ahead)
+    places = (fx * bent[0] + cx).clip(-1, 2), (fy * bent[1] + cy).clip(-1, 2)
     is_seen = (np.abs(places[0] - 0.5) < 0.51) & (np.abs(places[1] - 0.5) < 0.51)
     if colour.colour_from_depth[:3, 3].any():
         # Compare on a grid as fine as the depth's, where neighbours on one surface keep to pixels of their own.
@@ -150,7 +153,10 @@ class Rectifier:
         found = []
         for image, row in zip(depth, rows, strict=True):
             places, is_seen = colour_places(
-                source.colour_camera, *directions(self._views[row], self.depth_shape), image
+                source.colour_camera,
+                self._lenses[row] if self._lenses else None,
+                *directions(self._views[row], self.depth_shape),
+                image,
             )
             image *= is_seen
             found.append(places)

@@ -42,16 +42,24 @@ class Source:
     has_reference: np.ndarray | None = None
     up: np.ndarray | None = None  # None where the format does not say
     is_metric: bool = True  # false where the format leaves the unit of the positions open
+    is_opengl: bool = False  # whether the poses were stored with OpenGL's camera axes
     states_size: bool = False  # whether the format says which size of image its intrinsics count pixels of
     time_s: np.ndarray | None = None
     lenses: Sequence[Lens | None] | None = None  # one for each frame
     colour_camera: ColourCamera | None = None
+    may_be_unregistered: bool = False  # whether the colour may come from a camera that is not stated
     dropped: dict[str, int] = field(default_factory=dict)  # frames already left out, by cause
     notes: tuple[str, ...] = ()  # choices that the reader made for the user
 
     @property
     def kind(self) -> Appearance:
         return "latent" if self.features is not None else "none" if self.colour is None else "rgb"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the stored depth, or else of the colour or the features."""
+        images = self.depth if self.depth is not None else self.colour
+        return (self.camera.width, self.camera.height) if images is None else (images.shape[2], images.shape[1])
 
     def __len__(self) -> int:
         return next(stack.shape[0] for stack in (self.depth, self.features, self.colour) if stack is not None)

@@ -55,10 +55,12 @@ def _split_at_commas(fields: list[str], path: str | Path, line: int) -> list[str
     return cells
 
 
-def read_table(path: str | Path, columns: int | None = None) -> np.ndarray:
+def read_table(path: str | Path, columns: int | None = None, after_line: int = 0) -> np.ndarray:
     """A file of numbers as float64 ``[rows, columns]``. By default the first row sets the number of columns."""
     rows = []
     for line, fields in read_lines(path):
+        if line <= after_line:
+            continue
         fields = _split_at_commas(fields, path, line)
         columns = columns or len(fields)
         if len(fields) != columns:

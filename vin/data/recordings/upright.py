@@ -7,7 +7,7 @@ _AXES = np.array([[0.0, 0, 1], [0, 1, 0], [0, -1, 0], [0, 0, -1], [1, 0, 0], [-1
 _USUAL_UP = np.array([0, -np.cos(0.25), -np.sin(0.25)])  # as a camera sees it: upright, and looking a little down
 
 # In nats: the world's z is the likeliest to be up, then its other axes, then any direction.
-_FOR_Z, _AGAINST_TILT = 0.75, 1.0
+_AGAINST_AXES, _AGAINST_TILT = np.array([0, 0.7, 0.7, 0.8, 1.3, 1.3]), 1.9
 _STEADY, _LEVEL = 0.02, 0.15  # variances that tell nothing: of up as the camera sees it, and the share of climbing
 
 
@@ -24,5 +24,5 @@ def find_up(poses: np.ndarray) -> np.ndarray:
 
     costs = np.array([cost(axis) for axis in _AXES])
     fitted = minimize(cost, _AXES[costs.argmin()])
-    costs[0] -= _FOR_Z
+    costs += _AGAINST_AXES
     return fitted.x / np.linalg.norm(fitted.x) if fitted.fun + _AGAINST_TILT < costs.min() else _AXES[costs.argmin()]
