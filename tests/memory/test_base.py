@@ -36,7 +36,8 @@ def walk(mask=None, batch=2, length=5):
     mask = torch.ones(batch, length, dtype=torch.bool) if mask is None else mask
     spoil = torch.zeros(mask.shape, dtype=torch.float64).masked_fill(~mask, torch.nan)
     images = torch.rand(*mask.shape, 3, 1, 2) + spoil[..., None, None, None]
-    camera = PinholeCamera(torch.eye(3) * (1 + torch.rand(mask.shape) + spoil)[..., None, None], 2, 1)
+    focal = (1 + torch.rand(mask.shape) + spoil)[..., None]
+    camera = PinholeCamera(torch.cat([focal, focal, torch.ones_like(focal)], -1).diag_embed(), 2, 1)
     poses = PoseTW.from_yaw(6 * torch.rand(mask.shape) + spoil, torch.randn(*mask.shape, 3))
     return Frames(images, images[:, :, 0], camera, poses, mask)
 

@@ -35,6 +35,7 @@ class Episode:
     has_depth: bool = True  # if not, a memory is given none; a recording without any holds zeros
     has_odometry: bool = True  # if not, a memory is given no poses
     has_reference: bool = True  # if not, `world_from_camera` only repeats the odometry
+    check: bool = True  # as in `Frames`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "camera", self.camera.expand(*self.depth.shape[:2]))
@@ -55,6 +56,7 @@ class Episode:
             self.depth_confidence if self.has_depth else None,
             self.time_s,
             self.colour,
+            self.check,
         )
 
     def queries(self, after: Tensor, target: Tensor, mask: Tensor | None = None) -> Queries:

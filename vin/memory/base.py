@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, PoseLike, PoseTW, as_pose
+from vin.memory.checks import check_fits, check_values, maker
 from vin.memory.records import Context, Frames, Queries, View, check_shape
 from vin.memory.state import Contents, MemoryState
 from vin.modules.configurable import Configurable
@@ -33,10 +36,28 @@ class Memory(Configurable):
 
     A subclass implements `write` and `read`, and is then looped over the frames; or it overrides `run` to take
     many frames at once. Its constructor's arguments, kept in ``settings``, go into its checkpoints.
+
+    Attributes:
+        needs_depth: Frames without depth are refused.
+        needs_odometry: Frames without poses are refused.
+        state_settings: The settings that give a state's contents their meaning. A state made with others is refused.
+        half_precision: Set by ``half()`` and ``bfloat16()``. The networks then run and answer in it, under autocast;
+            the weights stay in float32, since geometry uses some of them.
     """
 
     needs_depth = True
     needs_odometry = True
+    state_settings: tuple[str, ...] = ()
+    half_precision: torch.dtype | None = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast comes here, that of a model which holds this memory too."""
+        single, half = (fn(torch.zeros(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float16))
+        if single.itemsize >= 4:
+            self.half_precision = self.half_precision if half.itemsize < 4 else None
+            return super()._apply(fn, recurse)
+        self.half_precision = single
+        return super()._apply(lambda x: x.to(fn(x).device, torch.float32) if x.is_floating_point() else fn(x), recurse)
 
     def write(self, contents: Contents, frame: Frames) -> Contents:
         """Return new contents that include ``frame`` (``T`` is 1). At first ``contents`` is an empty mapping."""
@@ -116,28 +137,49 @@ def checked_call(
     state: MemoryState | None,
 ) -> Step:
     """Check and clean a call's input for ``run``, which does the work of ``memory``, and complete its result."""
-    _check_sensors(memory, frames)
     queries = Queries.none(frames.odom_from_camera) if queries is None else queries
-    _check_call(frames, queries, state)
-    frames = frames.cleaned()
+    check_fits(memory, frames, queries, state)
+    frames, queries, is_sound = check_values(memory, frames, queries, is_new=state is None)
+    frames = _suited(frames.cleaned(), memory)
     state = _empty_state(frames) if state is None else state
     frames_before, cameras = _history(frames, state)
     after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)
     camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
     motion = queries.current_from_target.where(queries.mask)
-    step = run(frames, Queries(after, motion, camera.where(queries.mask), queries.mask, queries.context), state)
+    asked = Queries(after, motion, camera.where(queries.mask), queries.mask, queries.context)
+    half = memory.half_precision
+    try:
+        with torch.autocast(frames.mask.device.type, half) if half else nullcontext():
+            step = run(frames, asked, state)
+    except KeyError as error:
+        if state.made_by == maker(memory) or not state.contents:
+            raise
+        # The state of a related class, or one from before states named their makers.
+        name = type(memory).__name__
+        raise InputError(f"state: it has no {error}, so no {name} made it; give this one the frames again") from error
     if queries.context and step.context is None:
         raise ValueError(f"context: got {queries.context}; {type(memory).__name__} retrieves no frames, so it needs 0")
-    state = replace(
-        step.state, camera=cameras.take(frames_before[:, -1:]), frames_seen=state.frames_seen + frames.mask.sum(1)
-    )
+    view = step.view.map(lambda x: x.where(align(queries.mask, x), 0))
+    if is_sound is not None:  # no answer to a faulty call may pass for a true one while its refusal is on the way
+        view = view.map(lambda x: x.where(is_sound, torch.nan))
+    if half:
+        view = replace(view.map(lambda x: x.to(half)), depth=None if view.depth is None else view.depth.float())
+    seen = state.frames_seen + frames.mask.sum(1)
     return replace(
         step,
-        view=step.view.map(lambda x: x.where(align(queries.mask, x), 0)),
-        state=state,
+        view=view,
+        state=replace(step.state, camera=cameras.take(frames_before[:, -1:]), frames_seen=seen, made_by=maker(memory)),
         tracked=frames.mask.to(step.poses.dtype) if step.tracked is None else step.tracked.where(frames.mask, 0),
         context=None if step.context is None else step.context.where(queries.mask),
     )
+
+
+def _suited(frames: Frames, memory: Memory) -> Frames:
+    """With half-precision pictures in float32, for a memory whose weights are."""
+    halves = {name: x for name in ("appearance", "colour") if (x := vars(frames)[name]) is not None and x.itemsize < 4}
+    if halves and any(weight.itemsize >= 4 for weight in memory.parameters()):
+        return frames.replace(**{name: x.float() for name, x in halves.items()})
+    return frames
 
 
 def select(due: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,42 +204,6 @@ def question_order(slots: tuple[Tensor, ...], due: tuple[Tensor, ...], queries: 
     destination = torch.cat(slots, 1).where(torch.cat(due, 1), count)
     position = torch.arange(destination.shape[1], device=destination.device).expand_as(destination)
     return destination.new_zeros(len(destination), count + 1).scatter(1, destination, position)[:, :count]
-
-
-def _check_sensors(memory: Memory, frames: Frames) -> None:
-    name = type(memory).__name__
-    if memory.needs_depth and not frames.has_depth:
-        raise InputError(f"depth: the frames have none, and this {name} cannot do without it")
-    if memory.needs_odometry and not frames.has_odometry:
-        raise InputError(f"odom_from_camera: the frames have no poses, and this {name} cannot do without them")
-
-
-def _check_call(frames: Frames, queries: Queries, state: MemoryState | None) -> None:
-    batch, length = frames.mask.shape
-    if len(queries.after) != batch:
-        raise ValueError(f"queries: got a batch of {len(queries.after)}; the frames have {batch}")
-    if state is None and length == 0:
-        raise ValueError("frames: got none; without a state at least one is needed")
-    if state is not None:
-        found = len(state.frames_seen), state.channels, type(state.camera), state.camera.height, state.camera.width
-        needed = batch, frames.appearance.shape[2], type(frames.camera), *frames.appearance.shape[3:]
-        if found != needed:
-            raise ValueError(f"state: its batch, channels, camera and size are {found}; the frames have {needed}")
-    first = 0 if state is None else -1
-    outside = queries.mask & ((queries.after < first) | (queries.after >= length))
-    if outside.any():
-        raise ValueError(f"after: got {int(queries.after[outside][0])}; it needs {first} to {length - 1}")
-    inputs = [
-        ("odom_from_camera", frames.odom_from_camera.tensor(), frames.mask),
-        ("appearance", frames.appearance, frames.mask),
-        ("current_from_target", queries.current_from_target.tensor(), queries.mask),
-    ]
-    if isinstance(frames.camera, PinholeCamera):
-        inputs.append(("intrinsics", frames.camera.intrinsics, frames.mask))
-    for name, values, mask in inputs:
-        broken = mask & ~values.flatten(2).isfinite().all(2)
-        if broken.any():
-            raise ValueError(f"{name}: entry {broken.nonzero()[0].tolist()} is not finite; mend it or mask it")
 
 
 def _empty_state(frames: Frames) -> MemoryState:

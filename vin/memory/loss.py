@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vin.geometry import PoseTW
+from vin.geometry.validity import is_measured
 from vin.memory.records import View, check_shape
 from vin.modules.table import align
 
@@ -73,7 +74,7 @@ class RevisitLoss(nn.Module):
         Args:
             view: The predictions, ``[B, Q]``.
             appearance: The truth, ``[B, Q, C, H, W]``; labels are one-hot.
-            depth: The truth, ``[B, Q, H', W']`` on any grid; 0, NaN or inf where there is none.
+            depth: The truth, ``[B, Q, H', W']`` on any grid; what counts as none is as in `Frames`.
             revisit: ``[B, Q, H, W]``, true where the surface was seen long ago and not since.
             mask: ``[B, Q]`` or ``[B, Q, H, W]``; what it leaves out may hold NaN.
         """
@@ -98,7 +99,7 @@ class RevisitLoss(nn.Module):
         if view.depth is not None and depth is not None:
             check_shape("view.depth", view.depth.shape, shape)
             truth = nn.functional.interpolate(depth.to(dtype), shape[2:], mode="nearest-exact") if shape[1] else weight
-            weight = weight * (truth.isfinite() & (truth > 0))
+            weight = weight * is_measured(truth)
             squared = (view.depth.to(dtype).where(weight > 0, 1) / truth.where(weight > 0, 1) - 1).square()
             terms["depth"] = self.depth_weight * _mean(cauchy(squared, self.depth_tolerance), weight)
             judged = judged or (squared.clamp_max(1), weight)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vin.geometry import Camera, PoseLike, PoseTW, as_pose
+from vin.geometry import Camera, PinholeCamera, PoseLike, PoseTW, as_pose
+from vin.geometry.validity import is_measured
 from vin.modules.table import align
 
 
@@ -28,6 +29,27 @@ def _checked_mask(mask: Tensor | None, shape: Sequence[int], device: torch.devic
     return mask
 
 
+def at_least_single(values: Tensor) -> Tensor:
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def _exact(camera: Camera) -> Camera:
+    is_rough = isinstance(camera, PinholeCamera) and camera.intrinsics.dtype not in (torch.float32, torch.float64)
+    return camera.to(torch.float32) if is_rough else camera
+
+
+def _for_questions(camera: Camera, batch: int, questions: int) -> Camera:
+    """A camera that is the same for all of a walk's frames serves any number of questions."""
+    if isinstance(camera, PinholeCamera) and (k := camera.intrinsics).ndim == 4 and k.shape[1] not in (0, 1, questions):
+        if k.stride(1) and not torch.equal(k, k[:, :1].expand_as(k)):
+            raise ValueError(
+                f"camera: it has {k.shape[1]} views that differ, for {questions} questions; "
+                "choose one for each, as in camera.take(after)"
+            )
+        camera = camera[:, :1]
+    return camera.expand(batch, questions)
+
+
 def _check_image(name: str, image: object) -> None:
     if not isinstance(image, Tensor) or not image.is_floating_point():
         found = image.dtype if isinstance(image, Tensor) else type(image).__name__
@@ -39,8 +61,8 @@ class Frames:
 
     Args:
         appearance: ``[B, T, C, H, W]``, floating point; ``C`` may be 0.
-        depth: ``[B, T, H', W']``, metres; 0, NaN or inf where there is none. It may be finer than the appearance.
-            With None, ``has_depth`` is false and ``depth`` holds zeros at the appearance's size.
+        depth: ``[B, T, H', W']``, metres; none where it is NaN or outside 0.1 mm to 60 km. It may be finer than
+            the appearance. With None, ``has_depth`` is false and ``depth`` holds zeros at the appearance's size.
         camera: The field of view that all the images share, on any pixel grid.
         odom_from_camera: ``[B, T]``, in a z-up frame whose origin and yaw mean nothing. With None, ``has_odometry``
             is false and it holds identities. Only one of it and ``depth`` may be None.
@@ -48,6 +70,8 @@ class Frames:
         depth_confidence: Like ``depth``, in ``[0, 1]``.
         time_s: ``[B, T]``.
         colour: ``[B, T, 3, H'', W'']``, RGB in ``[0, 1]``, where the appearance is something else, such as latents.
+        check: Let a memory refuse what is possible but far more often a mistake: colour well outside ``[0, 1]``,
+            depth in another unit, or intrinsics of images of another size.
     """
 
     def __init__(
@@ -60,6 +84,7 @@ class Frames:
         depth_confidence: Tensor | None = None,
         time_s: Tensor | None = None,
         colour: Tensor | None = None,
+        check: bool = True,
     ) -> None:
         _check_image("appearance", appearance)
         check_shape("appearance", appearance.shape, ("B", "T", "C", "H", "W"))
@@ -76,7 +101,7 @@ class Frames:
         check_shape("depth", depth.shape, (*shape, "H", "W"))
         if odom_from_camera is None:
             odom_from_camera = PoseTW.identity(*shape, dtype=depth.dtype, device=device)
-        self.appearance, self.depth, self.camera = appearance, depth, camera.to(device).expand(*shape)
+        self.appearance, self.depth, self.camera = appearance, depth, _exact(camera).to(device).expand(*shape)
         self.odom_from_camera = as_pose(odom_from_camera, "odom_from_camera")
         check_shape("odom_from_camera", self.odom_from_camera.shape, shape)
         self.mask = _checked_mask(mask, shape, device)
@@ -88,6 +113,10 @@ class Frames:
             _check_image("colour", colour)
             check_shape("colour", colour.shape, (*shape, 3, "H", "W"))
         self.depth_confidence, self.time_s, self.colour = depth_confidence, time_s, colour
+        self.check = check
+        self.pose_dtype = self.odom_from_camera.dtype  # what rounded the poses; a PoseTW holds halves as float32
+        if isinstance(odom_from_camera, Tensor) and odom_from_camera.is_floating_point():
+            self.pose_dtype = odom_from_camera.dtype
 
     @property
     def appearance_camera(self) -> Camera:
@@ -111,10 +140,15 @@ class Frames:
 
     def replace(self, **changes: Any) -> Frames:
         """With some of the constructor's arguments changed: ``frames.replace(odom_from_camera=None)``."""
-        return Frames(**self._arguments() | changes)
+        frames = Frames(**self._arguments() | {"check": self.check} | changes)
+        if "odom_from_camera" not in changes:
+            frames.pose_dtype = self.pose_dtype
+        return frames
 
     def _map(self, change: Callable[[Any], Any]) -> Frames:
-        return Frames(**{name: None if value is None else change(value) for name, value in self._arguments().items()})
+        frames = self.replace(**{name: change(x) for name, x in self._arguments().items() if x is not None})
+        frames.pose_dtype = self.pose_dtype
+        return frames
 
     def __getitem__(self, index: Any) -> Frames:
         """Slice the batch and time axes, keeping both: ``frames[:, 10:20]``."""
@@ -124,14 +158,15 @@ class Frames:
         return self._map(lambda value: value.to(device))
 
     def cleaned(self) -> Frames:
-        """With harmless values in masked frames, and a depth of 0 wherever there is none."""
+        """With harmless values in masked frames, a depth of 0 wherever there is none, and no half geometry."""
         keep, depth, confidence = self.mask, None, self.depth_confidence
         if self.has_depth:
-            measured = align(keep, self.depth) & self.depth.isfinite() & (self.depth > 0)
+            depth = at_least_single(self.depth)
+            measured = align(keep, depth) & is_measured(depth)
             if confidence is not None:
                 measured = measured & (confidence > 0)
-                confidence = confidence.where(measured, 0)
-            depth = self.depth.where(measured, 0)
+                confidence = at_least_single(confidence).where(measured, 0)
+            depth = depth.where(measured, 0)
         return Frames(
             self.appearance.where(align(keep, self.appearance), 0),
             depth,
@@ -141,6 +176,7 @@ class Frames:
             confidence,
             None if self.time_s is None else self.time_s.where(keep, 0),
             None if self.colour is None else self.colour.where(align(keep, self.colour), 0),
+            self.check,
         )
 
 
@@ -172,7 +208,7 @@ class Queries:
         self.current_from_target = as_pose(current_from_target, "current_from_target")
         self.after = after = after.to(self.current_from_target.device, torch.long)
         check_shape("current_from_target", self.current_from_target.shape, after.shape)
-        self.camera = None if camera is None else camera.to(after.device).expand(*after.shape)
+        self.camera = None if camera is None else _for_questions(_exact(camera), *after.shape).to(after.device)
         self.mask = _checked_mask(mask, after.shape, after.device)
 
     @classmethod

@@ -32,6 +32,7 @@ class MemoryState:
     camera: Camera  # [B, 1], the last frame's, at the size of its appearance
     channels: int  # of the appearance
     frames_seen: Tensor  # [B]
+    made_by: dict[str, Any] | None = None  # the memory's classes and state_settings; unknown in earlier files
 
     def numbers(self) -> Tensor:
         """How many numbers each item's contents hold, indices included, ``[B]``."""
@@ -45,15 +46,15 @@ class MemoryState:
         camera = self.camera
         if isinstance(camera, PinholeCamera):
             camera = replace(camera, intrinsics=change(camera.intrinsics))
-        return MemoryState(
-            contents, PoseTW(change(self.pose.tensor())), camera, self.channels, change(self.frames_seen)
-        )
+        pose = PoseTW(change(self.pose.tensor()))
+        return MemoryState(contents, pose, camera, self.channels, change(self.frames_seen), self.made_by)
 
     def detach(self) -> MemoryState:
         return self._map(Tensor.detach)
 
     def to(self, target: torch.device | torch.dtype | str) -> MemoryState:
-        """On another device, or in another floating-point type."""
+        """On another device, or in another floating-point type. A state holds geometry, so that is never a half."""
+        target = torch.promote_types(target, torch.float32) if isinstance(target, torch.dtype) else target
         is_dtype = isinstance(target, torch.dtype)
         return self._map(lambda x: x if is_dtype and not x.is_floating_point() else x.to(target))
 
@@ -79,4 +80,5 @@ class MemoryState:
         saved: dict[str, Any] = load_versioned(path, _FORMAT, _VERSION)
         contents = {name: Table(**x) if isinstance(x, dict) else x for name, x in saved["contents"].items()}
         camera = (PinholeCamera if "intrinsics" in saved["camera"] else AngularCamera)(**saved["camera"])
-        return cls(contents, PoseTW(saved["pose"]), camera, saved["channels"], saved["frames_seen"])
+        pose = PoseTW(saved["pose"])
+        return cls(contents, pose, camera, saved["channels"], saved["frames_seen"], saved.get("made_by"))

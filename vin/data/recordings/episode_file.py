@@ -17,10 +17,9 @@ from vin.data.recordings.options import ReadOptions, check_limits
 from vin.data.recordings.poses import is_known
 from vin.data.recordings.source import Source
 from vin.errors import InputError
-from vin.geometry import PinholeCamera
+from vin.geometry import PinholeCamera, validity
 
 FORMAT_VERSION = 1
-_COARSEST_POSITION_M = 0.01
 
 _POSES = [("T", 4, 4), ("T", 3, 4)]
 _SHAPES: dict[str, list[Any]] = {
@@ -83,10 +82,10 @@ def _poses(stored: np.ndarray, name: str) -> np.ndarray:
     poses = np.tile(np.eye(4), (len(stored), 1, 1))
     poses[:, : stored.shape[1]] = stored
     farthest = np.abs(stored[is_known(poses), :3, 3]).max(initial=0)
-    if stored.dtype.kind == "f" and np.spacing(farthest) > _COARSEST_POSITION_M:
+    dtype = {2: torch.float16, 4: torch.float32}.get(stored.itemsize * (stored.dtype.kind == "f"), torch.float64)
+    if farthest >= validity.finest_reach(dtype):
         raise InputError(
-            f"{name} holds positions of {farthest:.3g} m as {stored.dtype}, which rounds them to "
-            f"{np.spacing(farthest):.2g} m; save the original poses as float64"
+            f"{name} holds {validity.coarse_positions(float(farthest), dtype)}; save the original poses as float64"
         )
     return poses
 

@@ -9,7 +9,7 @@ import torch
 from vin.data.recordings.images import image_size
 from vin.data.recordings.options import ReadOptions
 from vin.errors import InputError
-from vin.geometry import PinholeCamera
+from vin.geometry import PinholeCamera, validity
 
 Size = tuple[int, ...]  # width, height
 
@@ -20,14 +20,9 @@ def as_matrix(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
 
 def check_layout(matrices: np.ndarray, name: str | Path) -> None:
     """Refuse all but finite pinhole matrices ``[..., 3, 3]`` without skew."""
-    rows = matrices.reshape(-1, 9)
-    is_right = (np.abs(rows) < 1e9).all(1) & (rows[:, [0, 4]] > 1e-9).all(1)
-    is_right &= (np.abs(rows[:, [1, 3, 6, 7, 8]] - [0, 0, 0, 0, 1]) < 1e-6).all(1)
-    if not is_right.all():
-        raise InputError(
-            f"{name}: the intrinsics are {rows[is_right.argmin()].reshape(3, 3).tolist()}; "
-            "they need the form [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with positive fx and fy"
-        )
+    every = torch.tensor(matrices, dtype=torch.float64).reshape(-1, 3, 3)
+    if len(wrong := every[~validity.is_pinhole(every)]):
+        raise InputError(f"{name}: the intrinsics are {wrong[0].tolist()}; {validity.PINHOLE_FORM}")
 
 
 def frame_cameras(matrices: np.ndarray, count: int, grids: list[Size], name: str | Path) -> PinholeCamera:

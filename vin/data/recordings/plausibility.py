@@ -6,17 +6,20 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 
 from vin.data.recordings.agreement import Sample, Score, fit_factor
+from vin.data.recordings.intrinsics import as_matrix
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.poses import OPENGL, as_matrices
 from vin.data.recordings.recording import Recording
 from vin.data.recordings.rectifier import as_z
 from vin.data.recordings.source import Source
 from vin.errors import InputError
+from vin.geometry import PinholeCamera
+from vin.geometry.validity import MEDIAN_DEPTH_M, fits_its_images
 
-MEDIAN_DEPTH_M = (0.05, 100.0)
 USUAL_DEPTH_M = 2.5
 
 # In logs of error ratios. Fitting the scale or the focal length of a sound recording gains 0.02 at most.
@@ -172,9 +175,8 @@ def _check_without_motion(recording: Recording, sample: Sample, options: ReadOpt
 
 def _check_field_of_view(recording: Recording, sample: Sample) -> None:
     size, view = recording.source.size, np.median(sample.views, 0)
-    is_outside = (np.abs(view[2:] - 0.5) > 0.5 + 0.5 / np.array(size)).any()
-    if is_outside or view[0] < 1 / 20:
-        fx, fy, cx, cy = view * [*size, *size] - [0, 0, 0.5, 0.5]
+    fx, fy, cx, cy = view * [*size, *size] - [0, 0, 0.5, 0.5]
+    if not fits_its_images(PinholeCamera(torch.from_numpy(as_matrix(fx, fy, cx, cy)), *size)):
         advice = "set --intrinsics FX FY CX CY in pixels of the stored images"
         raise InputError(
             f"{recording.path}: fx {fx:.4g}, fy {fy:.4g}, cx {cx:.4g}, cy {cy:.4g} do not fit images of {size[0]} x "

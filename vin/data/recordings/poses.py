@@ -3,14 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 
 from vin.errors import InputError
+from vin.geometry import validity
 
 OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # a pose times this has OpenCV's camera axes in place of OpenGL's, or back
-
-_ROTATION_TOLERANCE = 0.02  # passes matrices that were printed with two decimals
-_MAX_COORDINATE_M = 1e9
 
 
 def as_matrices(rotations: np.ndarray, translations: np.ndarray) -> np.ndarray:
@@ -28,26 +27,22 @@ def inverted(poses: np.ndarray) -> np.ndarray:
 
 def is_known(poses: np.ndarray) -> np.ndarray:
     """Trackers mark a lost frame with inf, NaN, a huge number or all zeros."""
-    return (np.abs(poses) < _MAX_COORDINATE_M).all((1, 2)) & poses[:, :3, :3].any((1, 2))
+    return (np.abs(poses) < validity.MAX_COORDINATE_M).all((1, 2)) & poses[:, :3, :3].any((1, 2))
 
 
 def made_rigid(poses: np.ndarray, name: str | Path, frames: np.ndarray) -> np.ndarray:
     """With the nearest exact rotations. ``frames`` numbers the poses in messages."""
-    left, stretch, right = np.linalg.svd(poses[:, :3, :3])
-    rotations = left @ right
+    matrices = torch.from_numpy(poses)
+    rotations = matrices[:, :3, :3]
     faults = {
-        "its last row is not 0 0 0 1; if the matrices are transposed, transpose them": (
-            np.abs(poses[:, 3] - [0, 0, 0, 1]).max(1) > 1e-3
-        ),
-        "its 3 x 3 block is not a rotation; remove any scale or intrinsics from it": (
-            np.abs(stretch - 1).max(1) > _ROTATION_TOLERANCE
-        ),
-        "it is a reflection; convert the poses to a right-handed frame": np.linalg.det(rotations) < 0,
+        validity.TRANSPOSED: ~validity.is_affine(matrices).numpy(),
+        validity.NOT_A_ROTATION: ~(validity.rotation_error(rotations) < validity.ROTATION_TOLERANCE).numpy(),
+        validity.REFLECTION: ~validity.is_right_handed(rotations).numpy(),
     }
     for fault, found in faults.items():
         if found.any():
             raise InputError(f"{name} of frame {frames[found.argmax()]}: {fault}")
-    return as_matrices(rotations, poses[:, :3, 3])
+    return as_matrices(validity.nearest_rotation(rotations).numpy(), poses[:, :3, 3])
 
 
 def levelled(poses: np.ndarray, up: np.ndarray, name: str | Path) -> tuple[np.ndarray, np.ndarray]:

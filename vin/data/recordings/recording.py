@@ -65,6 +65,7 @@ class Recording:
         self.start_time_s = 0.0 if source.time_s is None else float(source.time_s[rows[0]])
         self.time_s = None if source.time_s is None else torch.from_numpy(source.time_s[rows] - self.start_time_s)[None]
 
+        self._check = options.check
         images = self._images = Rectifier(path, source, options)
         self.camera = images.camera[torch.from_numpy(rows)][None]
         self.depth_scale, self.depth_shape = images.depth_scale, images.depth_shape
@@ -139,6 +140,7 @@ class Recording:
             has_depth=self.has_depth,
             has_odometry=self.has_poses,
             has_reference=bool(self.has_reference.any()),
+            check=self._check,
             **images,
         )
 

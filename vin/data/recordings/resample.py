@@ -7,6 +7,8 @@ import torch
 from scipy import sparse
 from torch.nn.functional import avg_pool2d, grid_sample
 
+from vin.geometry.validity import is_measured
+
 Places = tuple[np.ndarray, np.ndarray]  # x and y, which broadcast to [height, width]
 
 _SAME_SURFACE = 1.05  # the largest ratio between neighbouring depths that is not an edge
@@ -65,7 +67,7 @@ def in_metres(stored: np.ndarray, units_per_metre: float) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         depth = stored.astype(np.promote_types(stored.dtype, np.float32)) / units_per_metre
     # 65535 marks saturation in integer images, and stays behind when they are cast to floats.
-    depth[~((depth > 0) & (depth < 1e30)) | (stored == np.uint16(65535))] = 0
+    depth[~is_measured(depth) | (stored == np.uint16(65535))] = 0
     return depth
 
 

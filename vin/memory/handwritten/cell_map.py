@@ -94,6 +94,8 @@ class MapMemory(HandWrittenMemory):
         cell_size: Metres; by default 0.05 for strips, 0.01 for scans and 0.02 for pictures.
     """
 
+    state_settings = ("cell_size",)
+
     def __init__(self, cell_size: float | None = None, blur: float = 0.0, blend: float = 0.0) -> None:
         super().__init__(blur, blend)
         if cell_size is not None:

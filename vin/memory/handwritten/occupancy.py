@@ -46,6 +46,8 @@ class OccupancyMemory(HandWrittenMemory):
         max_range: Metres; nothing further away is written or read.
     """
 
+    state_settings = ("cell_size",)
+
     def __init__(
         self, cell_size: float = 0.05, lowest: float = -2.0, highest: float = 3.5, max_range: float = 30.0
     ) -> None:

@@ -113,6 +113,7 @@ class LearnedMemory(Memory):
     """
 
     needs_depth = False
+    state_settings = ("appearance", "cell_size", "features", "lmax")
 
     def __init__(
         self,

@@ -53,6 +53,8 @@ class TimeIndexedMemory(Memory):
         decoder_widths: The U-Net's channels at each of its scales.
     """
 
+    state_settings = ("appearance", "patch", "features", "width", "side", "hidden")
+
     def __init__(
         self,
         channels: int,

@@ -176,4 +176,5 @@ def _joined(clips: Sequence[Episode]) -> Episode:
         mask=torch.cat([clip.mask for clip in clips if clip.mask is not None]),
         depth_confidence=torch.cat(confidence) if any(clip.depth_confidence is not None for clip in clips) else None,
         time_s=torch.cat(clocks) if len(clocks) == len(clips) else None,
+        check=False,  # the readers have looked, and a crop may leave out the principal point
     )
