@@ -30,8 +30,8 @@ save aligned-long map-aligned "$tracking"
 
 train laser
 train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4 --data.fine.batch_size 2
-train laser-ranger --memory.start_from "$runs/laser-decoder"
-train laser-match --memory.start_from "$runs/laser-ranger"
+train laser-blender --memory.start_from "$runs/laser-decoder"
+train laser-match --memory.start_from "$runs/laser-blender"
 save laser-match learned-laser \
     '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04}'
 

@@ -1,10 +1,10 @@
-# Trains the match head of a run of laser-ranger.yaml alone. The result ships as learned-laser.
+# Trains the match head of a run of laser-blender.yaml alone. The result ships as learned-laser.
 experiment: match
 batches: 16
 views: 64
 
 memory:
-  start_from: runs/laser-ranger
+  start_from: runs/laser-blender
   init_args:
     trust_poses: true
     chunk: 4

@@ -8,20 +8,93 @@ import pytest
 import torch
 
 from vin.cli import main
-from vin.memory import Frames, MemoryState, Queries, load_memory
+from vin.memory import Frames, MemoryState, Queries, load_memory, save_memory
+from vin.memory.migration.memories import renamed
 
 HERE = Path(__file__).parent
+KEPT = [path.parent.name for path in sorted(HERE.glob("*/memory.pt"))]
 
 
-@pytest.mark.parametrize("name", [path.parent.name for path in sorted(HERE.glob("*/state.pt"))])
-def test_a_released_memory_goes_on_from_its_released_state(name):
-    memory, state = load_memory(HERE / name / "memory.pt"), MemoryState.load(HERE / name / "state.pt")
-    rest = torch.load(HERE / name / "rest.pt")
+def go_on(memory, name, state=None):
+    state, rest = state or MemoryState.load(HERE / name / "state.pt"), torch.load(HERE / name / "rest.pt")
     frames = Frames(rest["appearance"], rest["depth"], state.camera, rest["poses"])
-    view = memory(frames, Queries(rest["after"], rest["motion"]), state).view
-    torch.testing.assert_close(view.appearance, rest["answers"], rtol=0, atol=1e-3)
+    return memory(frames, Queries(rest["after"], rest["motion"]), state), rest
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_released_memory_goes_on_from_its_released_state(name):
+    memory = load_memory(HERE / name / "memory.pt")
+    step, rest = go_on(memory, name)
+    error = (step.view.appearance - rest["answers"]).abs()
+    if name.startswith("learned-pictures") and name < "learned-pictures-v5":  # their calibration is worked out anew
+        assert error.mean() < 0.1 * rest["answers"].std((3, 4)).mean()
+    else:
+        assert error.max() < 1e-3
     if "ranges" in rest:  # a tie between two windows may fall either way
-        assert (view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3
+        assert (step.view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3
+
+
+@pytest.mark.parametrize("name", [f"learned-pictures-v{version}" for version in (2, 3, 4)])
+def test_with_its_own_calibration_an_earlier_decoder_reads_a_state_to_the_digit(name, monkeypatch):
+    stored = MemoryState.load(HERE / name / "state.pt").contents
+    error, contrast, dimness, response = stored.get("record", torch.zeros(1, 4)).unbind(1)
+    fit = 1 / (1 + (error / (0.4 * contrast + 1e-6)) ** 10)
+    shares = (response / (dimness + 0.1)).clamp(0, 1), 1 - 1 / (1 + (stored["warp"] / 0.008) ** 4)
+    calibration = torch.stack([fit, *((1 - fit) * x for x in shares)], 1)
+    monkeypatch.setattr("vin.memory.migration.decoder.calibrate", lambda *_: calibration)
+    step, rest = go_on(load_memory(HERE / name / "memory.pt"), name)
+    torch.testing.assert_close(step.view.appearance[:, 0], rest["answers"][:, 0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_released_files_are_saved_again_with_nothing_lost(name, tmp_path):
+    memory, stored = load_memory(HERE / name / "memory.pt"), torch.load(HERE / name / "memory.pt")["weights"]
+    save_memory(memory, tmp_path / "memory.pt")
+    MemoryState.load(HERE / name / "state.pt").save(tmp_path / "state.pt")
+    again = load_memory(tmp_path / "memory.pt")
+    view = go_on(again, name, MemoryState.load(tmp_path / "state.pt"))[0].view
+    assert torch.equal(view.appearance, go_on(memory, name)[0].view.appearance)
+    read = {renamed(key, [""]): x for key, x in stored.items() if key.startswith(("reader.", "writer.", "encoder."))}
+    torch.testing.assert_close({key: again.state_dict()[key] for key in read}, read, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [path.parent.name for path in sorted(HERE.glob("[ls]*/state.pt"))])
+@torch.no_grad()
+def test_a_released_state_keeps_every_place_edge_cell_and_picture(name):
+    kind, _, _ = name.removeprefix("shipped-").rpartition("-")
+    memory = load_memory(f"learned-{kind}" if name.startswith("shipped") else HERE / name / "memory.pt")
+    state, rest = MemoryState.load(HERE / name / "state.pt"), torch.load(HERE / name / "rest.pt")
+    nothing = Frames(rest["appearance"], rest["depth"], state.camera, rest["poses"])[:, :0]
+    old, new = state.contents, memory.observe(state, nothing).contents
+    assert all(new[table].mask.sum() == old[table].mask.sum() for table in ("places", "edges", "cells", "pending"))
+    assert torch.equal(new["cells"]["features"], old["cells"]["features"])
+    if "snapshots" in old:
+        pages = [table for key, table in new.items() if key.startswith("keyframes/")]
+        kept = [torch.cat([x["picture"], x["picture_depth"][:, :, None]], 2)[x.mask] for x in pages]
+        assert torch.equal(torch.cat(kept), old["snapshots"]["picture"][old["snapshots"].mask])
+
+
+@pytest.mark.parametrize("kind", ["rgbd", "laser", "yard"])
+@torch.no_grad()
+def test_a_state_of_the_weights_shipped_with_0_4_0_goes_on_under_those_shipped_today(kind):
+    step, rest = go_on(load_memory(f"learned-{kind}"), f"shipped-{kind}-v4")
+    if kind == "laser":
+        now, then = (((x - rest["true_depth"]).abs() > 0.1).float().mean() for x in (step.view.depth, rest["ranges"]))
+    else:
+        now, then = ((x - rest["true_appearance"]).abs().mean() for x in (step.view.appearance, rest["answers"]))
+    assert now < 1.25 * then + 0.01
+
+
+@torch.no_grad()
+def test_the_cells_of_a_state_without_pictures_are_read_under_the_weights_shipped_today():
+    state = MemoryState.load(HERE / "shipped-rgbd-v4" / "state.pt")
+    contents = dict(state.contents)
+    del contents["snapshots"]
+    state = MemoryState(**vars(state) | {"contents": contents})
+    step, rest = go_on(load_memory("learned-rgbd"), "shipped-rgbd-v4", state)
+    truth = rest["true_appearance"]
+    error, flat = ((x - truth).abs().mean() for x in (step.view.appearance, truth.mean((3, 4), keepdim=True)))
+    assert error < 0.6 * flat
 
 
 def test_a_released_run_loads_without_its_config_and_resumes(tmp_path, monkeypatch):
@@ -35,3 +108,29 @@ def test_a_released_run_loads_without_its_config_and_resumes(tmp_path, monkeypat
     assert main(["train", "--resume", str(tmp_path / "run"), "--trainer.max_steps", "3"]) == 0
     resumed = torch.load(tmp_path / "run" / "last.ckpt")
     assert resumed["global_step"] == 3 and resumed["optimizer_states"][0]["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("strips", "reader.decoder.net.out.bias"),
+        ("pictures", "reader.retoucher.share.bias"),
+        ("ranger", "reader.ranger.message.bias"),
+    ],
+)
+def test_a_released_run_of_a_learned_memory_resumes_with_its_optimiser(name, trained, tmp_path):
+    def of_the_weight(checkpoint, key):
+        optimiser = checkpoint["optimizer_states"][0]
+        group = next(group for group in optimiser["param_groups"] if key in group["names"])
+        state = optimiser["state"][group["params"][group["names"].index(key)]]
+        return checkpoint["weights"][key], group["factor"], state
+
+    shutil.copytree(HERE / f"run-{name}-v4", tmp_path / "run")
+    weight, factor, state = of_the_weight(torch.load(tmp_path / "run" / "last.ckpt"), trained)
+    for steps in (3, 4):  # the second time, from files of today's
+        assert main(["train", "--resume", str(tmp_path / "run"), "--trainer.max_steps", str(steps)]) == 0
+        moved, new_factor, new_state = of_the_weight(torch.load(tmp_path / "run" / "last.ckpt"), renamed(trained, [""]))
+        assert new_factor == factor and new_state["step"] == steps
+        assert (new_state["exp_avg_sq"] >= 0.99 * state["exp_avg_sq"]).all()
+        assert 0 < (moved - weight).abs().max() < 0.01
+    assert load_memory(tmp_path / "run", trust_poses=False).trust_poses is False

@@ -41,7 +41,7 @@ def room():
 def case(request, yard, room):
     where = {"stream": "validation", "dtype": torch.float64}
     if request.param == "scans":
-        memory = LearnedMemory(0, "none", decoder_widths=(8,), matches=64, chunk=4, ranger_width=8).double().eval()
+        memory = LearnedMemory(0, "none", decoder_widths=(8,), matches=64, chunk=4, blender_widths=(8,)).double().eval()
         return memory, floor_plans(2, 0, LaserRanges(frames=20, beams=48, step=(0.1, 0.2)), **where)
     if request.param == "monocular":
         return pictures(), fresh_rooms(2, 0, PictureWalk(frames=20, width=20, height=14, monocular=True), **where)
@@ -225,7 +225,7 @@ def test_a_full_circle_has_no_seam():
         {"constant_heads": ["nose"]},
         {"decoder_widths": [], "appearance": "labels"},
         {"pose_tolerance": -1},
-        {"ranger_width": -1},
+        {"blender_widths": (0,)},
         {"capacity": 0},
         {"views": 1.5},
         {"encoder": "resnet"},

@@ -136,7 +136,7 @@ def test_momentum_gives_way_to_a_sudden_turn():
 
 
 @torch.no_grad()
-def test_the_ranger_earns_its_place_among_chairs():
+def test_the_blender_earns_its_place_among_chairs():
     ranges = LaserRanges(frames=120, step=(0.3, 0.3), chairs=(12, 12), pose_error=(0.02, 0.02), exact_odometry_share=1)
     walk, after = floor_plans(2, 1, ranges, stream="validation"), torch.arange(70, 110, 4).expand(2, -1)
     memory, truth = load_memory("learned-laser", trust_poses=True), walk.depth[:, after[0] + 10]
@@ -145,8 +145,8 @@ def test_the_ranger_earns_its_place_among_chairs():
         error = memory(walk.frames(), walk.queries(after, after + 10)).view.depth - truth
         return (error.abs() < (0.02 * truth).clamp_min(0.1))[truth > 0].float().mean()
 
-    with_ranger, memory.reader.fused.ranger = hits(), None
-    assert with_ranger > hits() + 0.01
+    blended, memory.reader.ranges, memory.decoder = hits(), None, None
+    assert blended > hits() + 0.01
 
 
 @torch.no_grad()

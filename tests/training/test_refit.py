@@ -37,10 +37,10 @@ def test_only_the_decoder_changes(tmp_path):
     [
         ("yard-surface", {"channels": 9, "appearance": "labels"}, "surface.", "--surface_widths [8]"),
         (
-            "laser-ranger",
+            "laser-blender",
             {"channels": 0, "appearance": "none"},
-            "reader.fused.ranger.",
-            "--ranger_width 8 --batches 1 --data.coarse.questions 4 --data.coarse.ranges.frames 12 "
+            "reader.ranges.",
+            "--blender_widths [8] --views 8 --batches 1 --data.coarse.questions 4 --data.coarse.ranges.frames 12 "
             "--data.fine.questions 4 --data.fine.ranges.frames 12",
         ),
     ],

@@ -106,8 +106,8 @@ def _read(path: Path, overrides: Mapping[str, Any]) -> Memory:
     for key, kind in (("class_path", str), ("settings", dict), ("weights", dict)):
         if not isinstance(saved.get(key), kind):
             raise InputError(f"{path}: it is damaged, and has no {key}")
-    saved = upgrade_memory(saved)
-    kind, stored = find_class(saved["class_path"], Memory, named=False), saved["settings"]
+    kind, saved, overrides = upgrade_memory(find_class(saved["class_path"], Memory, named=False), saved, overrides)
+    stored = saved["settings"]
     # A module where the file has none brings its own weights, so it joins once the file's are in place.
     added = {name: x for name, x in overrides.items() if stored.get(name) is None and list(modules_in(x))}
     changes = {name: x for name, x in overrides.items() if name not in added}

@@ -11,7 +11,7 @@ features   ``[F]``  a weighted mean
 moments    ``[M]``  the mean harmonics, from degree 1 up, of the directions it was seen from
 weight     ``[]``   of those two means
 free       ``[]``   the evidence that rays have passed through it
-tally      ``[4]``  where the rays towards it have ended; only in a memory with a ranger
+tally      ``[4]``  where the rays towards it have ended; only in a memory that blends ranges
 =========  =======  ==================================================================
 """
 

@@ -203,7 +203,11 @@ def read_config(argv: Sequence[str]) -> dict[str, Any]:
         folder = path.parent if path.is_file() else path
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(f"{path}: it has no {CONFIG_FILE}; --resume needs the folder of a run")
-        config = _read_yaml(folder / CONFIG_FILE) | {"resume": str(folder if path.name == CONFIG_FILE else path)}
+        from vin.memory.migration.runs import upgrade_config  # it imports torch
+
+        path = folder if path.name == CONFIG_FILE else path
+        checkpoint = path if path.is_file() else folder / CHECKPOINT_FILE
+        config = upgrade_config(_read_yaml(folder / CONFIG_FILE), checkpoint) | {"resume": str(path)}
     elif name is not None:
         path = find_config(name)
         config = {"name": path.stem} | _with_base(path)

@@ -15,6 +15,7 @@ from lightning import LightningModule
 from torch import Tensor, distributed, nn
 
 from vin.errors import InputError
+from vin.memory.migration.runs import upgrade_checkpoint
 from vin.training.config import RunSettings
 
 Item = TypeVar("Item")
@@ -123,6 +124,7 @@ class Experiment(LightningModule):
         checkpoint.update(format=kind, format_version=version, seconds=self.seconds)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade_checkpoint(checkpoint, self.state_dict(), self.groups)
         self.seconds = checkpoint["seconds"]
 
     def _non_finite(self) -> list[str]:

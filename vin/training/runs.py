@@ -25,6 +25,7 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import examined
+from vin.memory.migration.runs import upgrade_checkpoint
 from vin.storage import check_output_folder, load_versioned, save_atomically, write_atomically
 from vin.training import cluster
 from vin.training.board import Board
@@ -135,6 +136,7 @@ def _check_checkpoint(path: Path, experiment: Experiment) -> None:
     saved = load_versioned(path, *experiment.checkpoint_format)
     if "optimizer_states" not in saved:
         raise InputError(f"{path}: it holds weights alone, and not the state of a run")
+    upgrade_checkpoint(saved, experiment.state_dict(), experiment.groups)
     theirs, ours = (
         {name: x.shape for name, x in one.items()} for one in (saved["state_dict"], experiment.state_dict())
     )

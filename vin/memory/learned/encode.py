@@ -85,7 +85,8 @@ class Encoding:
         camera = camera.resized(points[1], points[0])
         if isinstance(camera, PinholeCamera):
             columns["intrinsics"] = camera.intrinsics
-        sharpest = depth if points[0] <= fine[0] and points[1] <= fine[1] else given
+        is_finer = points[0] > fine[0] or points[1] > fine[1]
+        sharpest = depth if not is_finer else given if fine[0] == 1 else land_flying_pixels(given, frames.depth_camera)
         return Table(columns | self.points(picture, sharpest, frames.depth_confidence, camera), frames.mask)
 
     def points(
@@ -131,7 +132,8 @@ class Encoding:
             return size_of(pending["depth"]), size_of(pending["picture_depth"]), size_of(pending["thumbnail"])
         picture, depth = size_of(frames.appearance), size_of(frames.depth)
         finest = max(picture[0], depth[0]), max(picture[1], depth[1])
-        if self.settings.appearance == "latent":  # time and state follow the latents, however fine the depth is
+        if self.settings.appearance == "latent" and self.settings.blender_widths:
+            # Time and state follow the latents, however fine the depth is. Without a blender, cells are all there is.
             finest = picture if frames.colour is None else size_of(frames.colour)
             points = at_most(picture, self.settings.points)
         else:

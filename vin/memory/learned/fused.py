@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
+from vin.geometry import Camera, PinholeCamera, PoseTW
 from vin.geometry.z_buffer import clearance, view_planes
-from vin.memory.learned.candidates import find_candidates
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.spheres import CUES, describe, meet, pool, weigh
 from vin.memory.records import View
@@ -18,7 +17,6 @@ from vin.modules.cells import maturity, measured_cells
 from vin.modules.constants import constant
 from vin.modules.decoder import Layer, ViewDecoder
 from vin.modules.head import Head
-from vin.modules.ranger import Ranger
 from vin.modules.splat import Splat, splat
 from vin.modules.table import Table
 from vin.modules.unet import fill_holes
@@ -95,7 +93,6 @@ class CellDecoder(nn.Module):
         self.decoder = ViewDecoder(
             self.features, CUES, self.layers, settings.channels, labels, self.samples, settings.decoder_widths
         )
-        self.ranger = Ranger(settings.ranger_width) if settings.ranger_width else None
 
     def render(self, cells: Table, known: Tensor, map_from_target: PoseTW, camera: Camera) -> dict[str, Tensor]:
         """What `forward` decodes, of the cells ``known`` ``[B, Q, N]`` to each view."""
@@ -119,10 +116,7 @@ class CellDecoder(nn.Module):
         kept = hit[:, :, None] if camera.height == 1 else 1.0
         layers = [Layer.of(wide.features[:, :, : self.features] * kept, depth[:, :, None], coverage)]
         layers += [Layer.of(x.features, _depth(x)[:, :, None], x.coverage[:, :, None]) for x in others]
-        drawn = {"layers": torch.cat([*chain(*layers), cues * coverage], 2)}
-        if self.ranger is not None and isinstance(camera, AngularCamera):
-            drawn["candidates"] = find_candidates(cells, shown, map_from_target, camera, self.lmax)
-        return drawn
+        return {"layers": torch.cat([*chain(*layers), cues * coverage], 2)}
 
     def _shape(self, cells: Table, one_row: bool) -> tuple[Tensor, Tensor]:
         """Each cell's opacity in the wide and the thin layer, and its radius in the wide one."""
@@ -137,16 +131,16 @@ class CellDecoder(nn.Module):
 
     def forward(self, drawn: dict[str, Tensor], wraps: bool) -> View:
         """With ``wraps``, the last column is the first one's neighbour."""
-        rendered = drawn["layers"]
-        *parts, cues = rendered.flatten(0, 1).split([self.features, 1, 1] * self.layers + [CUES], 1)
-        decoded = self.decoder([Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)], cues, wraps)
-        features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (parts[0], parts[2][:, 0]))
-        depth = decoded.depth
-        if self.ranger is not None and "candidates" in drawn:
-            doubts = torch.stack([decoded.uncertainty.detach(), coverage], -1)
-            depth = self.ranger(depth, doubts, drawn["candidates"].flatten(0, 1)[:, None]).likeliest()
-        view = View(decoded.appearance, depth, coverage, decoded.uncertainty, features)
-        return view.map(lambda x: x.unflatten(0, rendered.shape[:2]))
+        layers, cues = self.unpack(drawn)
+        decoded, wide = self.decoder(layers, cues, wraps), layers[0]
+        features, coverage = (x.unflatten(-1, (-1, self.samples)).mean(-1) for x in (wide.features, wide.coverage))
+        view = View(decoded.appearance, decoded.depth, coverage[:, 0], decoded.uncertainty, features)
+        return view.map(lambda x: x.unflatten(0, drawn["layers"].shape[:2]))
+
+    def unpack(self, drawn: dict[str, Tensor]) -> tuple[list[Layer], Tensor]:
+        """The layers and the cues of what `render` gave, with the views flattened."""
+        *parts, cues = drawn["layers"].flatten(0, 1).split([self.features, 1, 1] * self.layers + [CUES], 1)
+        return [Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)], cues
 
 
 def _depth(layer: Splat) -> Tensor:

@@ -77,7 +77,8 @@ class LearnedMemory(Memory):
         keyframe_spacing: Pixels of the working grid, by which a frame's view must differ from every keyframe's.
         views: The keyframes that a read consults.
         points: About the most points of a frame that are fused into cells.
-        blender_widths: The blender's channels at each scale. By default only colour and latents have one.
+        blender_widths: The blender's channels at each scale. By default only colour and latents have one. With no
+            appearance it weighs ranges.
         features: Learned numbers per cell. Colour and latents are stored too, as they are.
         decoder_widths: The same for the network that decodes cells. By default only labels and ranges have one.
         samples: Splatted samples per column.
@@ -101,7 +102,6 @@ class LearnedMemory(Memory):
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
         track_colour: Align RGB frames by their brightness as well as their depth.
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
-        ranger_width: The width of the network that chooses where a scan's rays end; by default there is none.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
 
     >>> from vin.geometry import PinholeCamera
@@ -148,7 +148,6 @@ class LearnedMemory(Memory):
         surface_widths: Sequence[int] = (),
         track_colour: bool = False,
         momentum: bool = False,
-        ranger_width: int = 0,
         follow_curves: bool = False,
     ) -> None:
         settings = resolved(locals())
@@ -290,7 +289,7 @@ class LearnedMemory(Memory):
 
     @property
     def _scene_decoder(self) -> SceneDecoder:
-        return self.decoder if isinstance(self.decoder, SceneDecoder) else self.reader
+        return self.decoder.over(self.reader) if isinstance(self.decoder, SceneDecoder) else self.reader
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
         pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))

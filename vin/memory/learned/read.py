@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
 from vin.memory.learned.blend import PictureBlender, prepare
+from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.change import freshness
-from vin.memory.learned.fused import CellDecoder, Fused, in_view, splat_cells
+from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
 from vin.memory.learned.grids import Size, like, resize, resize_depth, size_of, working_size
 from vin.memory.learned.keyframes import Keyframes, cameras_of
+from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.warp import Sources, refine, sample
@@ -45,6 +47,12 @@ class Questions(NamedTuple):
 class SceneDecoder(nn.Module):
     """Answers questions in two steps, since a scene changes at each commit and a network is best run once a call."""
 
+    tallies = False  # whether it needs the cells to tally their rays
+
+    def over(self, reader: "Reader") -> "SceneDecoder":
+        """What answers in place of the memory's ``reader``, whose parts it may draw on."""
+        return self
+
     def render(self, scene: Scene, questions: Questions) -> dict[str, Tensor]:
         """Named tensors ``[B, Q, ...]``, whose other axes are the same for any scene."""
         raise NotImplementedError
@@ -72,7 +80,8 @@ class Reader(SceneDecoder):
         self.measured_at, self.softness, self.views = settings.measured_at, settings.softness, settings.views
         self.fused = CellDecoder(settings) if settings.decoder_widths else None
         self.retriever, self.blend = Retriever().requires_grad_(bool(settings.blender_widths)), None
-        if settings.blender_widths:
+        self.ranges = RangeBlender(settings.blender_widths) if settings.blender_widths and not self.channels else None
+        if settings.blender_widths and self.channels:
             self.blend = PictureBlender(self.channels, self.learned, settings.appearance, settings.blender_widths)
 
     def render(self, scene: Scene, questions: Questions) -> dict[str, Tensor]:
@@ -81,7 +90,7 @@ class Reader(SceneDecoder):
         if self.fused is not None:
             drawn = self.fused.render(cells, questions.knows(cells), questions.map_from_target, questions.camera)
         if self.blend is None:
-            return drawn
+            return drawn if self.ranges is None else drawn | self._range_candidates(cells, scene, questions)
         fused = self._splat(cells, scene, questions)
         retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, self.views)
         features, inverse_depth, coverage = (x.flatten(0, 1) for x in fused)
@@ -97,7 +106,8 @@ class Reader(SceneDecoder):
     def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
         if self.blend is None:
             assert self.fused is not None
-            return self.fused(drawn, _wraps(camera))
+            view = self.fused(drawn, _wraps(camera))
+            return view if self.ranges is None else self.ranges.blend(view, drawn, _wraps(camera))
         shape, size = drawn["depth"].shape[:2], (camera.height, camera.width)
         drawn = {name: x.flatten(0, 1) for name, x in drawn.items()}
         drawn["learned"] = resize(drawn["features"][:, -self.learned :], size_of(drawn["depth"]))
@@ -134,6 +144,15 @@ class Reader(SceneDecoder):
             log_prob,
         )
         return context.map(lambda x: take_rows(x, order).unflatten(0, questions.time.shape))
+
+    def _range_candidates(self, cells: Table, scene: Scene, questions: Questions) -> dict[str, Tensor]:
+        assert self.fused is not None
+        target, camera, _ = questions
+        near = cell_candidates(cells, questions.knows(cells) & facing(cells, target), target, camera, self.fused.lmax)
+        found = self._consult(scene, questions, self._splat(cells, scene, questions), self.views)
+        sources = replace(found.sources, view_camera=found.sources.view_camera.resized(camera.width, camera.height))
+        both = with_keyframes(near.flatten(0, 1), sources, found.log_prob[:, :-1], found.retrieved.cues)
+        return {name: x.unflatten(0, target.shape) for name, x in zip(("cells", "keyframes"), both, strict=True)}
 
     def _splat(self, cells: Table, scene: Scene, questions: Questions) -> Fused:
         height, width = like(_size(questions.camera), _size(scene.camera))

@@ -52,6 +52,7 @@ class _Settings:
 @dataclass(frozen=True)
 class EncodeSettings(_Settings):
     points: int
+    blender_widths: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class WriteSettings(_Settings):
     lmax: int
     erase: bool
     follow_curves: bool
-    ranger_width: int
+    tallies: bool
     capacity: int
     keyframe_spacing: float
 
@@ -71,7 +72,6 @@ class ReadSettings(_Settings):
     samples: int
     softness: float
     follow_curves: bool
-    ranger_width: int
     views: int
     decoder_widths: Sequence[int]
     blender_widths: Sequence[int]
@@ -99,11 +99,10 @@ def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("encoder", "decoder"):
         if not isinstance(settings[name], nn.Module | None):
             raise InputError(f"{name}: got a {type(settings[name]).__name__}; it needs a torch.nn.Module, or None")
-    if settings["ranger_width"] < 0:
-        raise InputError(f"ranger_width: got {settings['ranger_width']}; it needs a positive number, or 0 for none")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
     if not 0 <= settings["pose_tolerance"] < math.inf:
         raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")
-    return settings
+    blends_ranges = settings["appearance"] == "none" and bool(settings["blender_widths"])
+    return settings | {"tallies": blends_ranges or getattr(settings["decoder"], "tallies", False)}

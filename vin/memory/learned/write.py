@@ -28,7 +28,7 @@ class Writer(nn.Module):
     def __init__(self, settings: WriteSettings) -> None:
         super().__init__()
         self.settings, self.cell_size, self.lmax = settings, settings.cell_size, settings.lmax
-        self.measured_at, self.tallies = settings.measured_at, settings.ranger_width > 0
+        self.measured_at = settings.measured_at
         self.gate = Head(CUES, 2, settings.learns("write"), limit=2.0)
         self.evidence = Head(CUES, 1, settings.learns("erase"))
 
@@ -59,7 +59,7 @@ class Writer(nn.Module):
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
         cells = merge(cells.append(new), self.cell_size, pad(local, (0, new.rows), value=True))
         fade = _HEAVIEST / cells["weight"].detach().clamp_min(_HEAVIEST)
-        if self.tallies:
+        if self.settings.tallies:
             total = cells["tally"].sum(-1, keepdim=True)
             cells = cells.update(tally=cells["tally"] * (_HEAVIEST / total.clamp_min(_HEAVIEST)))
         return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade)
@@ -84,15 +84,15 @@ class Writer(nn.Module):
             "weight": gate[..., 0] * worth(seen.footprint, seen.measured, self.cell_size),
             "free": torch.zeros_like(size),
         }
-        if self.tallies:
+        if self.settings.tallies:
             columns["tally"] = tally(columns["free"], seen.depth.detach(), facing)
         return Table(columns, seen.depth > 0).map(lambda x: x.flatten(1, 2))
 
     def adopt(self, cells: Table) -> Table:
-        """``cells``, which weights with or without a ranger may have written, with the columns that these keep."""
-        if self.tallies == ("tally" in cells.columns):
+        """``cells``, which another memory may have written, with the columns that this one keeps."""
+        if self.settings.tallies == ("tally" in cells.columns):
             return cells
-        if not self.tallies:
+        if not self.settings.tallies:
             return Table({name: x for name, x in cells.columns.items() if name != "tally"}, cells.mask)
         nothing = torch.zeros_like(cells["free"])
         return cells.update(tally=0.4 * torch.stack([nothing, cells["weight"], nothing, cells["free"]], -1).detach())
@@ -130,7 +130,7 @@ class Writer(nn.Module):
         per_precision, per_weight = (1 / total.where(cells.mask, 1.0)[..., None] for total in (precision, weight))
         sizes = self._size(seen.detail).where(sighting.agreement > 0.5, math.inf)
         free = (cells["free"] + rays[..., 0]) * (-0.25 * rays[..., 1]).exp()
-        if self.tallies:
+        if self.settings.tallies:
             ended = tally(sighting.gap / self.cell_size, seen.depth.detach(), sighting.facing)
             ended = add_rows(ended * sighting.valid[..., None], listed.row, cells.rows)
             cells = cells.update(tally=cells["tally"] + ended)

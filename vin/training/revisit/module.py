@@ -123,6 +123,8 @@ def build_part(data: RevisitData, part: str, **added: Any) -> LearnedMemory:
     if not any(name == part for name, _ in memory.named_modules()):
         weights, memory = memory.state_dict(), type(memory)(**memory.arguments() | added)
         memory.load_state_dict(weights, strict=False)
+    if not any(name == part for name, _ in memory.named_modules()):
+        raise InputError(f"memory: it has no {part} to train")
     memory.requires_grad_(False).get_submodule(part).requires_grad_(True)
     return memory
 

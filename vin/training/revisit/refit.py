@@ -6,7 +6,7 @@ part in training gets many more steps in the same time.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,13 +15,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from vin.errors import InputError
-from vin.geometry import Camera
+from vin.geometry import Camera, PinholeCamera
 from vin.memory import LearnedMemory
-from vin.modules.ranger import range_loss
+from vin.memory.learned.ranges import RangeChooser
+from vin.memory.learned.read import SceneDecoder
 from vin.training.revisit.data import Orders, RevisitData
 from vin.training.revisit.module import RevisitExperiment, build_part
 from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import CachedSettings, RefitSettings
+
+_SMALL = 256  # numbers in a read
 
 
 @dataclass
@@ -30,18 +33,20 @@ class Reads:
 
     camera: Camera
     kind: str
+    names: list[str]  # of the inputs, where they have any
     batches: list[list[Tensor]] = field(default_factory=list)
 
 
 class RefitExperiment(RevisitExperiment):
-    """Trains the decoder."""
+    """Trains a ``part`` of the read, on what the module that is ``listened_to`` was given."""
 
     model: LearnedMemory
     settings: CachedSettings
     part, listened_to = "reader.fused.decoder", "reader"
 
-    def __init__(self, data: RevisitData, **added: Any) -> None:
-        super().__init__(data, build_part(data, self.part, **added))
+    def __init__(self, data: RevisitData, memory: LearnedMemory | None = None) -> None:
+        super().__init__(data, build_part(data, self.part) if memory is None else memory)
+        self._drawn: list[str] = []
         self._reads: dict[str, Reads] = {}
 
     def on_train_start(self) -> None:
@@ -58,7 +63,7 @@ class RefitExperiment(RevisitExperiment):
                 if not seen:
                     raise InputError(f"data.{batch.source}: its camera makes no use of {self.part}")
                 assert queries.camera is not None
-                reads = self._reads.setdefault(batch.source, Reads(queries.camera, batch.episode.kind))
+                reads = self._reads.setdefault(batch.source, Reads(queries.camera, batch.episode.kind, self._drawn))
                 reads.batches += [[x.clone() for x in self.stored(kept, batch)] for kept in seen]
                 seen.clear()
         self.model.train()
@@ -68,37 +73,68 @@ class RefitExperiment(RevisitExperiment):
 
     def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
         """What to keep of a call to the module that is listened to, ``[N, ...]``."""
-        return (inputs[0]["layers"].flatten(0, 1),) if self.listened_to == "reader" else inputs
+        drawn, camera = inputs
+        self._drawn = list(drawn)
+        intrinsics = [camera.intrinsics] if isinstance(camera, PinholeCamera) else []
+        return tuple(x.flatten(0, 1) for x in (*drawn.values(), *intrinsics))
 
     def stored(self, kept: tuple[Tensor, ...], batch: Batch) -> list[Tensor]:
         truths = batch.true_appearance.half(), batch.true_depth, batch.revisit
-        return [*(x.half() for x in kept), *(x.flatten(0, 1) for x in truths)]
+        return [*map(_packed, kept), *(x.flatten(0, 1) for x in truths)]
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         sources = list(self._reads.values())
         counts = torch.tensor([len(reads.batches[0][0]) for reads in sources], dtype=torch.float)
         reads = sources[int(counts.multinomial(1))]
-        return self.score(reads, torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device))
+        terms = self.score(reads, torch.randint(len(reads.batches[0][0]), (self.settings.views,), device=self.device))
+        if not any(term.requires_grad for term in terms.values()):
+            raise InputError(f"part: {self.part} has done its work once the reads are rendered; train the whole memory")
+        return terms
 
     def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
-        rendered, appearance, depth, revisit = (x[index, None] for x in reads.batches[0])
-        view = self.model.reader({"layers": rendered.float()}, reads.camera)
-        return dict(self.loss(reads.kind)(view, appearance.float(), depth, revisit).terms)
+        *drawn, appearance, depth, revisit = (_unpacked(x[index, None]) for x in reads.batches[0])
+        camera = (
+            replace(reads.camera, intrinsics=drawn.pop()) if isinstance(reads.camera, PinholeCamera) else reads.camera
+        )
+        view = self.model._scene_decoder(dict(zip(reads.names, drawn, strict=True)), camera)
+        return dict(self.loss(reads.kind)(view, appearance, depth, revisit).terms)
 
 
-class RangerExperiment(RefitExperiment):
-    part = listened_to = "reader.fused.ranger"
+class RangeExperiment(RefitExperiment):
+    """Trains a `RangeChooser`, on a short stretch of rays from each of many reads."""
+
+    settings: RefitSettings
+
+    def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return inputs
 
     def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         *inputs, _, depth, _ = reads.batches[0]
-        # Rays are judged one by one, so each comes from a read of its own.
-        columns = torch.randint(depth.shape[-1], index.shape, device=self.device)
-        found = self.model.get_submodule(self.part)(*(x[index, 0, columns].float() for x in inputs))
-        return {"depth": range_loss(found, depth[index, 0, columns])}
+        (height, width), columns = depth.shape[1:], min(self.settings.columns, depth.shape[2])
+        # Stretches start outside the view too, so that the rays at its ends come up about as often as the others.
+        start = torch.randint_like(index, -columns // 2, width - columns // 2 + 1).clamp(0, width - columns)
+        row, column = torch.randint_like(index, height), start[:, None] + torch.arange(columns, device=self.device)
+        margin, rays = (inputs[0].shape[2] - width) // 2, (index[:, None, None], row[:, None, None])
+        found = self.model.get_submodule(self.part)(*(_unpacked(x[*rays, margin + column[:, None]]) for x in inputs))
+        return {"depth": found.loss(depth[*rays, column[:, None]])}
 
 
 def refit_experiment(data: RevisitData, settings: RefitSettings) -> RefitExperiment:
     """For the part that ``settings`` name."""
-    if settings.ranger_width:
-        return RangerExperiment(data, ranger_width=settings.ranger_width)
-    return RefitExperiment(data)
+    blender = "reader.ranges" if data.example(next(iter(data.samplers))).episode.kind == "none" else "reader.blend"
+    part = settings.part or (blender if settings.blender_widths else RefitExperiment.part)
+    memory = build_part(data, part, **({"blender_widths": settings.blender_widths} if settings.blender_widths else {}))
+    chooses_ranges = isinstance(memory.get_submodule(part), RangeChooser)
+    experiment = (RangeExperiment if chooses_ranges else RefitExperiment)(data, memory)
+    answering = "decoder" if isinstance(memory.decoder, SceneDecoder) else "reader"
+    experiment.part, experiment.listened_to = part, part if chooses_ranges else answering
+    return experiment
+
+
+def _packed(values: Tensor) -> Tensor:
+    """Images are kept in half precision. Poses and the like are too small to gain by it."""
+    return values.half() if values.is_floating_point() and values.shape[1:].numel() > _SMALL else values
+
+
+def _unpacked(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() else values

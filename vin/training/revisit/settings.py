@@ -247,13 +247,21 @@ class CachedSettings(RevisitSettings):
 
 @dataclass
 class RefitSettings(CachedSettings):
-    """Train a learned memory's decoder alone, on reads that are rendered once.
+    """Train one network of a learned memory's read alone, on reads that are rendered once.
 
     Args:
-        ranger_width: Train the ranger in place of the decoder; a memory without one gets one of this width.
+        blender_widths: Train the blender, and not the decoder; a memory without one gets one of these widths.
+        part: Train this module instead, by its name in the memory.
+        columns: A network that chooses ranges learns from so many neighbouring rays of each read.
     """
 
-    ranger_width: int = 0
+    blender_widths: list[int] = field(default_factory=list)
+    part: str | None = None
+    columns: int = 48
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.columns >= 1, "columns", self.columns, "at least 1")
 
 
 @dataclass

@@ -1,15 +1,17 @@
-# Gives a run of laser-decoder.yaml a ranger, and trains that alone. Its walks are longer, so that the tallies are as
+# Gives a run of laser-decoder.yaml a blender, and trains that alone. Its walks are longer, so that the tallies are as
 # full as in use.
 experiment: decoder
-ranger_width: 32
+blender_widths: [24, 32]
 batches: 24
-views: 1024
+views: 48
+columns: 32
 
 memory:
   start_from: runs/laser-decoder
   init_args:
     trust_poses: true
     chunk: 8
+    keyframe_spacing: 8
 
 data:
   coarse:
