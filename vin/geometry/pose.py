@@ -47,7 +47,7 @@ class PoseTW:
 
     @classmethod
     def from_matrix(cls, matrix: Tensor) -> PoseTW:
-        """From homogeneous matrices ``[..., 4, 4]``. A transposed one gets a position of NaN, which a memory refuses."""
+        """From matrices ``[..., 4, 4]``. A transposed one gets a position of NaN, which a memory refuses."""
         position = matrix[..., :3, 3] * 1.0  # whole numbers have no NaN
         is_transposed = ~is_affine(matrix) & (position.abs() < 1e-6).all(-1)
         return cls.from_Rt(matrix[..., :3, :3], position.masked_fill(is_transposed[..., None], torch.nan))

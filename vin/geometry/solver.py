@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -81,9 +81,31 @@ def solve(
 
 
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Turns autocast off on the tensor's device."""
+    """Turns off autocast on the tensor's device, and TF32."""
     device = tensor.device.type
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+    plain = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+    if torch.compiler.is_compiling():
+        return plain
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return _without_tf32(plain, backends) if any(x.fp32_precision in ("tf32", "bf16") for x in backends) else plain
+
+
+@contextmanager
+def _without_tf32(plain: AbstractContextManager[Any], backends: tuple[Any, ...]) -> Iterator[None]:
+    """Torch has one switch for all backends and one for each, and refuses to run while the two disagree."""
+    own = [backend.fp32_precision for backend in backends]
+    try:
+        shared = torch.get_float32_matmul_precision()
+    except RuntimeError:  # only the backends' own were set
+        shared = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with plain:
+            yield
+    finally:
+        torch.set_float32_matmul_precision(shared)
+        for backend, precision in zip(backends, own, strict=True):
+            backend.fp32_precision = precision
 
 
 def attach(minimum: Tensor, gradient: Tensor, true_hessian: Hessian) -> Tensor:

@@ -49,7 +49,7 @@ class Backbone(nn.Module):
         layers = self.network(pixels.expand(-1, 3, -1, -1), output_hidden_states=True).hidden_states[2::2]
         tokens = torch.cat([layer_norm(x[:, -rows * columns :], x.shape[2:]) for x in layers], 2)
         maps = tokens.mT.unflatten(2, (rows, columns))
-        return (maps - local_mean(maps, 5)).flatten(2).mT
+        return (maps - local_mean(maps, 5).to(maps.dtype)).flatten(2).mT
 
     @torch.no_grad()
     def fit(self, references: Tensor, queries: Tensor, weights: Tensor) -> None:

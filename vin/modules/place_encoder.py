@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample, normalize
 
 from vin.errors import InputError
+from vin.geometry.solver import full_precision
 
 # Channels, kernel size and stride of the layers, by the side of a cell in pixels and whether the encoder is wide.
 _LAYERS = {
@@ -47,7 +48,7 @@ class ImageEncoder(nn.Module):
             fine = (images + 0.02).log()
             fine = fine - local_mean(fine, 3)
             inputs += [fine / (local_mean(fine.square(), 3).sqrt() + 0.006), (8 * fine).tanh()]
-        features = self.layers(torch.cat(inputs, 1).contiguous(memory_format=torch.channels_last))
+        features = self.layers(torch.cat(inputs, 1).to(images.dtype).contiguous(memory_format=torch.channels_last))
         if self.cell == 4:
             return normalize(features, dim=1)
         confidence, direction = features.split([1, features.shape[1] - 1], 1)
@@ -69,12 +70,14 @@ def warp(images: Tensor, matrices: Tensor) -> Tensor:
 
 def local_contrast(images: Tensor) -> Tensor:
     """The detail of ``[..., H, W]``, whatever the light on each part."""
-    detail = (images + 0.02).log()
+    detail = (images.to(torch.promote_types(images.dtype, torch.float32)) + 0.02).log()
     detail = detail - local_mean(detail, 5)
     return detail / (local_mean(detail.square(), 7).sqrt() + 0.02)
 
 
 def local_mean(images: Tensor, size: int) -> Tensor:
     """The mean of the pixels in a square about each one. For thumbnails, two products are quicker than pooling."""
+    images = images.to(torch.promote_types(images.dtype, torch.float32))  # what is left without the mean is small
     down, across = (images.new_ones(side, side).triu(-(size // 2)).tril(size // 2) for side in images.shape[-2:])
-    return normalize(down, p=1) @ images @ normalize(across, p=1).T
+    with full_precision(images):
+        return normalize(down, p=1) @ images @ normalize(across, p=1).T

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vin.geometry import PoseLike, PoseTW, TargetCurrentFrame, as_pose
+from vin.geometry.solver import full_precision
 from vin.modules.causal_history import checked_step_mask
 from vin.modules.directions import Normalization, check_basis, direction_harmonics, familiarity
 
@@ -200,7 +201,7 @@ class QhDirectionalHistory(nn.Module):
         frame_from_root = frame_from_world.compose(world_from_root)
 
         blocks, start = [], 0
-        with torch.autocast(step_mask.device.type, enabled=False):
+        with full_precision(step_mask):
             for positions in history.t.split(_block_size(step_mask), 1):
                 stop = start + positions.shape[1]
                 mask = history_mask[:, start:stop, :stop]

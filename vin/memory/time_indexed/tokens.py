@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vin.geometry import Camera
+from vin.geometry.solver import full_precision
 from vin.memory.records import Frames
-from vin.modules.unet import Conv, fill_holes
+from vin.modules.unet import Conv, fill_holes, pool_columns
 
 TYPICAL_LOG_DEPTH = 1.0
 
@@ -21,8 +22,10 @@ def token_camera(camera: Camera, patch: int, side: int) -> Camera:
 def resize(image: Tensor, height: int, width: int) -> Tensor:
     if image.shape[-2:] == (height, width):
         return image
-    shrinks = image.shape[-2] >= height and image.shape[-1] >= width
-    return functional.interpolate(image, (height, width), mode="area" if shrinks else "bilinear")
+    if image.shape[-2] >= height and image.shape[-1] >= width:
+        with full_precision(image):  # log depth comes this way
+            return pool_columns(pool_columns(image, width).mT, height).mT
+    return functional.interpolate(image, (height, width), mode="bilinear")
 
 
 def waves(values: Tensor, octaves: int) -> Tensor:
