@@ -6,8 +6,6 @@ experiment: revisit
 memory:
   class_path: vin.memory.LearnedMemory  # its channels and appearance follow the recordings
   init_args:
-    cell_size: 0.04
-    softness: 0.25
     trust_poses: true  # false if the recordings' poses drift
 
 data:
@@ -19,11 +17,10 @@ data:
     questions: 6
     size: [64, 48]
 
-# Short and gentle, since a decoder soon learns a few recordings by heart. With many, raise the steps and drop the rates.
+# Short and gentle, since a network soon learns a few recordings by heart. With many, raise the steps and the rate.
 optimizer:
-  lr: 0.002
+  lr: 0.0005
   weight_decay: 0.01
-  rates: {"reader.decoder.net.out.bias": 5, "reader.adaptation": 2, "reader.decoder.*": 0.1}
 
 trainer:
   max_steps: 150

@@ -1,7 +1,7 @@
 """A memory of your own, trained and examined with no edit to vin. From the folder above this one:
 
     vin train --config examples/own_memory.yaml
-    vin eval revisit --memory runs/own_memory map --world rooms --out results/own_memory
+    vin eval revisit --memory runs/own_memory map --world rooms --out results/own_memory --import examples.own_memory
 
 It implements `write` and `read`; the base class loops over the frames and keeps the questions causal.
 """

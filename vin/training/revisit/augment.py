@@ -61,13 +61,11 @@ def cropped(episode: Episode, left: int, top: int, width: int, height: int) -> E
 
 def resized(episode: Episode, width: int, height: int) -> Episode:
     """With depth and colour on a grid of that size. Latents keep theirs."""
-    appearance = episode.appearance
-    if episode.kind == "rgb":
-        small = torch.nn.functional.interpolate(
-            appearance.flatten(0, 1), (height, width), mode="bilinear", antialias=True
-        )
-        appearance = small.unflatten(0, appearance.shape[:2])
-    episode = replace(episode, appearance=appearance, camera=episode.camera.resized(width, height))
+    name = "appearance" if episode.kind == "rgb" else "colour"
+    if (rgb := getattr(episode, name)) is not None:
+        small = torch.nn.functional.interpolate(rgb.flatten(0, 1), (height, width), mode="bilinear", antialias=True)
+        episode = replace(episode, **{name: small.unflatten(0, rgb.shape[:2])})
+    episode = replace(episode, camera=episode.camera.resized(width, height))
     return _each_depth(episode, lambda image: resample(image, height, width))
 
 

@@ -7,6 +7,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from vin.training.revisit.clips import choose_clip
 from vin.training.revisit.settings import Recordings
 
 _LEAST_FRAMES = 4
+_IMAGES = "appearance", "depth", "depth_confidence", "colour"
 _WIDEST = 16 / 9  # frames are decoded wide enough for a crop of the full height, up to this aspect
 
 
@@ -57,7 +59,7 @@ class ClipSampler:
                     f"{recording.path}: it holds {_contents(recording)}, and {found[0].path} holds "
                     f"{_contents(found[0])}; one memory takes one kind, so keep them in separate folders"
                 )
-        self._cache: OrderedDict[tuple[int, int], tuple[Tensor, ...]] = OrderedDict()
+        self._cache: OrderedDict[tuple[int, int], dict[str, Tensor]] = OrderedDict()
         self._cached_bytes = 0
 
     def draw(self, count: int, seed: int) -> tuple[Episode, Tensor]:
@@ -102,37 +104,36 @@ class ClipSampler:
 
     def _clip(self, which: int, frames: np.ndarray, length: int) -> Episode:
         recording, index = self.training[which], torch.from_numpy(np.pad(frames, (0, length - len(frames)), "edge"))
-        appearance, depth, *confidence = (torch.stack(x)[None] for x in zip(*self._images(which, index), strict=True))
+        read = self._images(which, index)
+        images = {name: torch.stack([frame[name] for frame in read])[None] for name in read[0]}
         time_s = recording.time_s
         if time_s is not None:  # time runs forward, whichever way the clip does
             time_s = time_s[:, index].diff(prepend=time_s[:, index[:1]]).abs().cumsum(1)
         return Episode(
             recording.kind,
-            appearance,
-            depth,
-            recording.camera[:, index].to(torch.float32),
-            _from_origin(recording.world_from_camera[:, index]),
-            _from_origin(recording.odom_from_camera[:, index]),
+            camera=recording.camera[:, index].to(torch.float32),
+            world_from_camera=_from_origin(recording.world_from_camera[:, index]),
+            odom_from_camera=_from_origin(recording.odom_from_camera[:, index]),
             mask=(torch.arange(length) < len(frames))[None],
-            depth_confidence=confidence[0] if confidence else None,
             time_s=time_s,
+            **images,
         )
 
-    def _images(self, which: int, frames: Tensor) -> list[tuple[Tensor, ...]]:
-        """Each frame's appearance, depth and any confidence, through a cache that drops the least recently used."""
+    def _images(self, which: int, frames: Tensor) -> list[dict[str, Any]]:
+        """Each frame's images by name, through a cache that drops the least recently used."""
         keys = [(which, frame) for frame in frames.tolist()]
         missing = sorted({key for key in keys if key not in self._cache})
         if missing:
             read = self.training[which].read([frame for _, frame in missing])
-            parts = [part[0] for part in (read.appearance, read.depth, read.depth_confidence) if part is not None]
+            parts = {name: part[0] for name in _IMAGES if (part := getattr(read, name)) is not None}
             for place, key in enumerate(missing):
-                self._cache[key] = tuple(part[place].clone() for part in parts)
-                self._cached_bytes += sum(image.nbytes for image in self._cache[key])
+                self._cache[key] = {name: part[place].clone() for name, part in parts.items()}
+                self._cached_bytes += sum(image.nbytes for image in self._cache[key].values())
         images = [self._cache[key] for key in keys]
         for key in keys:
             self._cache.move_to_end(key)
         while self._cache and self._cached_bytes > self.source.cache_mb * 2**20:
-            self._cached_bytes -= sum(image.nbytes for image in self._cache.popitem(last=False)[1])
+            self._cached_bytes -= sum(image.nbytes for image in self._cache.popitem(last=False)[1].values())
         return images
 
 
@@ -166,6 +167,7 @@ def _joined(clips: Sequence[Episode]) -> Episode:
         camera = replace(camera, intrinsics=torch.cat([vars(clip.camera)["intrinsics"] for clip in clips]))
     confidence = [torch.ones_like(c.depth) if c.depth_confidence is None else c.depth_confidence for c in clips]
     clocks = [clip.time_s for clip in clips if clip.time_s is not None]
+    colours = [clip.colour for clip in clips if clip.colour is not None]
     return Episode(
         clips[0].kind,
         torch.cat([clip.appearance for clip in clips]),
@@ -176,5 +178,6 @@ def _joined(clips: Sequence[Episode]) -> Episode:
         mask=torch.cat([clip.mask for clip in clips if clip.mask is not None]),
         depth_confidence=torch.cat(confidence) if any(clip.depth_confidence is not None for clip in clips) else None,
         time_s=torch.cat(clocks) if len(clocks) == len(clips) else None,
+        colour=torch.cat(colours) if len(colours) == len(clips) else None,
         check=False,  # the readers have looked, and a crop may leave out the principal point
     )
