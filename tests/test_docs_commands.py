@@ -111,8 +111,8 @@ def train(words, walk):
                 provide(path, walk)
     start = config.get("memory", {}).get("start_from") or ""
     if start.startswith("runs/"):  # a later stage of a recipe
-        config["memory"]["start_from"] = "learned-laser" if "laser" in start else "learned-yard"
-    Path("small.yaml").write_text(yaml.safe_dump(config | {"exam": False}))
+        train(["--config", Path(start).name], walk)
+    Path("small.yaml").write_text(yaml.safe_dump(config | {"exam": False}, sort_keys=False))
     assert main(["train", "--config", "small.yaml"]) == 0
     assert torch.load(Path(config.get("out", "runs"), config["name"], "last.ckpt"))["global_step"] == 1
 
@@ -161,7 +161,7 @@ def test_a_command_of_a_page_runs(page, line, walk, capsys):
 @pytest.mark.parametrize(("page", "block"), BLOCKS, ids=[f"{page}-{i}" for i, (page, _) in enumerate(BLOCKS)])
 def test_the_yaml_of_a_page_trains(page, block, walk):
     base = {"memory": {"class_path": "vin.memory.LearnedMemory"}, "data": {"rooms": {"world": "rooms"}}}
-    Path("page.yaml").write_text(yaml.safe_dump(base | yaml.safe_load(block)))
+    Path("page.yaml").write_text(yaml.safe_dump(base | yaml.safe_load(block), sort_keys=False))
     train(["--config", "page.yaml"], walk)
 
 
