@@ -23,6 +23,7 @@ _POINTS_ACROSS = 16
 _FLOOR, _CAP = 0.002, 0.2  # relative errors: the least and the most that are told apart
 _UNKNOWN = 0.1  # the error charged to a pair that does not overlap
 _LEAST_OVERLAP = 0.1
+_LEAST_PAIRS = 8  # counted both ways round
 
 
 def _spaced(poses: np.ndarray, shift: float) -> list[int]:
@@ -77,7 +78,7 @@ class Score(NamedTuple):
 
     @property
     def total(self) -> float:
-        return float(np.nan_to_num(self.pairs, nan=np.log(_UNKNOWN)).mean())
+        return float(np.nan_to_num(self.pairs, nan=np.log(_UNKNOWN)).sum()) / max(len(self.pairs), 1)
 
     @property
     def error(self) -> float:
@@ -85,9 +86,14 @@ class Score(NamedTuple):
         return float(np.exp(np.median(known))) - _FLOOR if len(known) else _CAP
 
     def gain_over(self, other: Score) -> float:
-        """The log of the factor by which this surely beats ``other`` where it overlaps; 0 unless it does in all."""
-        gains = (np.nan_to_num(other.pairs, nan=np.log(_CAP)) - self.pairs)[np.isfinite(self.pairs)]
-        if len(gains) < 2 or self.total >= other.total:
+        """The log of the factor by which this surely beats ``other``; 0 unless it does in all.
+
+        Pairs that overlap under both decide, where there are any: frames far apart overlap under any small scale.
+        """
+        counted = np.isfinite(self.pairs + other.pairs)
+        counted = counted if counted.sum() >= _LEAST_PAIRS else np.isfinite(self.pairs)
+        gains = (np.nan_to_num(other.pairs, nan=np.log(_CAP)) - self.pairs)[counted]
+        if len(gains) < _LEAST_PAIRS or self.total >= other.total:
             return 0.0
         return float(gains.mean() - gains.std() / np.sqrt(len(gains) / 2))
 
@@ -109,6 +115,16 @@ class Sample:
 
     def zoomed(self, factor: float) -> Sample:
         return replace(self, views=self.views * [factor, factor, 1, 1])
+
+    @property
+    def baseline(self) -> float:
+        """The mean distance between the two cameras of a pair."""
+        first, second = self.poses[self.pairs, :3, 3]
+        return float(np.linalg.norm(first - second, axis=1).sum() / max(len(first), 1))
+
+    @property
+    def median_depth(self) -> float:
+        return float(np.median(self.depth[self.depth > 0])) if self.depth.any() else np.nan
 
     def _inverse_depth(self) -> np.ndarray:
         return 1 / np.where(self.depth > 1e-12, self.depth, np.nan)

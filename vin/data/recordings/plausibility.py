@@ -26,6 +26,7 @@ USUAL_DEPTH_M = 2.5
 _CLEAR_GAIN, _HINT = 0.08, 0.03
 _TOLERANCE = 0.07  # of a scale or a focal length: odometers and factory calibrations are off by as much
 _SOUND, _EXPLAINED = 0.025, 0.1  # relative errors: what good sensors give, and the most that a mended reading may leave
+_JITTER, _MOST_JITTER = 8, 0.03  # what errors in poses can mimic: so many times the error left, and a share of depth
 _SEEN_THROUGH = 0.4  # the share of a frame that people walking past do not reach
 _OFF_CENTRE = 0.08  # of the image, for a principal point
 _SAME_FACTOR = 0.12  # between its two coordinates
@@ -94,6 +95,12 @@ def _fitted_zoom(sample: Sample) -> float:
     return fit_factor(lambda factor: sample.zoomed(factor).score().total, 2, 0.25)
 
 
+def _is_beyond_jitter(reading: _Reading) -> bool:
+    """Whether its scale moves the cameras by more than poses of its quality are off anyway."""
+    parallax = reading.sample.baseline * abs(1 - 1 / reading.scale) / reading.sample.median_depth
+    return abs(np.log(reading.scale)) > _TOLERANCE and parallax > min(_JITTER * reading.score.error, _MOST_JITTER)
+
+
 def _beats(reading: _Reading, stated: _Reading, gain: float = _CLEAR_GAIN) -> bool:
     """It must also beat standing still, or depth that never changes, as down a corridor, would convict any pose."""
     if reading.score.gain_over(stated.score) < gain or reading.score.error > _EXPLAINED:
@@ -127,10 +134,10 @@ def _best_reading(stated: _Reading, source: Source, options: ReadOptions) -> _Re
     if stated.score.error < _SOUND and all(score.gain_over(stated.score) < _HINT for score in scores):
         return stated
     for zoom in {_fitted_zoom(reading.sample) for reading in (stated, rescaled)}:
-        if abs(np.log(zoom)) > _TOLERANCE:
-            cause = f"the focal length is {zoom:.2f} times the stated one"
-            advice = _intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)
-            single.append(_read_as([advice], sample.zoomed(zoom)))
+        cause = f"the focal length is {zoom:.2f} times the stated one"
+        zoomed = _read_as([_intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)], sample.zoomed(zoom))
+        is_beyond_jitter = abs(np.log(zoom)) > _TOLERANCE + _JITTER * zoomed.score.error
+        single += [zoomed] if is_beyond_jitter and _beats(zoomed, stated, 2 * _CLEAR_GAIN) else []
     best = stated
     for readings in ([rescaled, *single], map(_with_fitted_scale, single)):
         ranked = sorted(readings, key=lambda reading: round(reading.score.total, 2))
@@ -145,8 +152,7 @@ def _scale_advice(reading: _Reading, units: float, is_inverse: bool) -> str:
     fitted = units / reading.scale if is_inverse else units * reading.scale
     common = _COMMON_UNITS[np.abs(np.log(_COMMON_UNITS / fitted)).argmin()]
     option = f"--depth_scale {common if abs(np.log(common / fitted)) < precision else float(f'{fitted:.4g}'):g}"
-    depth = reading.sample.depth
-    oddness = np.abs(np.log(np.median(depth[depth > 0]) / USUAL_DEPTH_M / np.array([1, reading.scale])))
+    oddness = np.abs(np.log(reading.sample.median_depth / USUAL_DEPTH_M / np.array([1, reading.scale])))
     if oddness[0] + 1 > oddness[1]:
         return f"the depth is in another unit; set {option} (or multiply the positions by {reading.scale:.3g})"
     unit = next((name for metres, name in _LENGTHS.items() if abs(np.log(metres / reading.scale)) < 0.1), None)
@@ -218,9 +224,8 @@ def find_scales(recording: Recording, sample: Sample) -> tuple[float, float]:
     The depth is taken at its word unless no scene is of that size.
     """
     median, stated = _median_depth(recording, sample.depth), _read_as([], sample)
-    # Searching from a step of a tenth of the depth makes the result the same in any unit.
-    step = np.linalg.norm(np.subtract(*sample.poses[sample.pairs, :3, 3]), axis=1).sum() / max(sample.pairs.shape[1], 1)
-    start = 0.1 * median / step if step > 1e-20 else 1.0
+    # Searching from a baseline of a tenth of the depth makes the result the same in any unit.
+    start = 0.1 * median / sample.baseline if sample.baseline > 1e-20 else 1.0
     fitted = _with_fitted_scale(_read_as([], sample, start))
     scale = start * fitted.scale * fitted.sample.refined_scale() if _beats(fitted, stated, _HINT) else 1.0
     scale = 1.0 if abs(scale - 1) < 0.02 else scale
@@ -238,7 +243,7 @@ def check_pictures(recording: Recording, sample: Sample, options: ReadOptions) -
         stated = _read_as([], sample)
         best = _best_reading(stated, recording.source, options)
         advice = list(best.advice)
-        if abs(np.log(best.scale)) > _TOLERANCE and recording.source.is_metric:
+        if recording.source.is_metric and _is_beyond_jitter(best):
             is_inverse = options.depth_kind == "inverse" or _INVERSE_ADVICE in advice
             advice.append(_scale_advice(best, recording.depth_scale, is_inverse))
         if advice:

@@ -14,7 +14,7 @@ from vin.geometry import PinholeCamera
 _WIDEST = 160
 _SAME_SURFACE = 0.03  # of the depth
 _CLEAR_GAIN = 0.15  # in logs of the variance that is left unexplained
-_SAME_FOCAL = 0.02
+_SAME_FOCAL = 0.06  # a rolling shutter that turns fast mimics this much
 
 
 def _zoomed(colour: ColourCamera, factor: float) -> ColourCamera:
