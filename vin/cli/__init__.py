@@ -11,6 +11,7 @@ from vin.errors import InputError
 COMMANDS = {
     "train": "train a model from a config",
     "eval": "examine models that are already trained",
+    "map": "run a memory over a recording, and write its map and its path",
     "record": "record episodes into episode files",
 }
 EXAMS = {

@@ -14,8 +14,8 @@ class Walk:
 
     intrinsics = (30.0, 28.0, 15.0, 12.0)
 
-    def __init__(self, frames=10):
-        step = np.arange(frames)
+    def __init__(self, frames=10, pace=1):
+        step = pace * np.arange(frames)
         angles = np.stack([0.3 + 0.17 * step, 0 * step, -1.9 + 0.1 * np.sin(step)], 1)
         self.poses = np.tile(np.eye(4), (frames, 1, 1))
         self.poses[:, :3, :3] = Rotation.from_euler("ZYX", angles).as_matrix()

@@ -1,0 +1,1 @@
+"""Run a memory over a recording, and take its map and its path away in the field's formats."""
