@@ -155,3 +155,13 @@ def test_it_says_where_depth_cannot_be_left_out_or_added(memory, video):
         memory.observe(memory.observe(None, frames), frames.replace(depth=torch.ones(1, 2, 36, 48)))
     with pytest.raises(InputError, match="PinholeCamera"):
         memory.observe(None, Frames(torch.rand(1, 2, 3, 1, 64), None, AngularCamera(1, 64), frames.odom_from_camera))
+
+
+def test_what_lies_beyond_a_sensors_range_is_swept(video, papered_room):
+    memory, poses = LearnedMemory(trust_poses=True), path(range(17), 0.08, 0.01)
+    poses = PoseTW.from_Rt(poses.R, poses.t - torch.tensor([0, 0, 2.0]))
+    depth = papered_room(CAMERA, poses)[1]
+    frames = video(poses).replace(depth=(depth * (depth < 3))[None])
+    with torch.no_grad():
+        view = memory.predict(memory.observe(None, frames), (poses[-1:].inverse() @ poses[12:13])[None])
+    assert close(view.depth[0, 0], depth[12])[depth[12] > 3].float().mean() > 0.8

@@ -97,8 +97,12 @@ def guess_missing(surface: Surface, guess: Tensor | None = None) -> Surface:
         coverage = known.flatten(0, 1)[:, None].to(surface.depth.dtype)
         inverse = fill_holes(coverage / surface.depth.detach().where(known, 1.0).view_as(coverage), coverage)
         guess = ((inverse > 1e-3) / inverse.clamp_min(1e-3)).view_as(known)
-    noise = surface.noise.where(known, _GUESS_NOISE * guess + _LEAST_NOISE)
+    noise = surface.noise.where(known, guess_noise(guess))
     return surface._replace(depth=surface.depth.where(known, guess), noise=noise)
+
+
+def guess_noise(guess: Tensor) -> Tensor:
+    return _GUESS_NOISE * guess + _LEAST_NOISE
 
 
 def _clean(blur: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from vin.geometry import PoseTW, yaw_pose
+from vin.geometry import PinholeCamera, PoseTW, yaw_pose
 from vin.memory.learned.chunk import Chunk, carry, level
 from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth import commit_depth
 from vin.memory.learned.depth_model import is_metric
 from vin.memory.learned.edges import link_step
+from vin.memory.learned.holes import sweep_holes
 from vin.memory.learned.scale import to_map
 from vin.memory.learned.sensors import sensor_of
 from vin.memory.learned.tracking import Track
@@ -39,6 +40,9 @@ def commit(
     if before.scale is not None:
         before, rows = commit_depth(memory.encode, before, rows.keep(items[:, None]), track.smoothed, chunk.camera)
         chunk = Chunk.of(rows, chunk.camera, memory.measured_at)
+    elif memory.measured_at is not None and isinstance(chunk.camera, PinholeCamera):
+        swept = sweep_holes(before, rows, track.smoothed, chunk.camera, memory.measured_at)
+        rows, chunk = swept, chunk if swept is rows else Chunk.of(swept, chunk.camera, memory.measured_at)
     cells, poses = before.cells, to_map(track.smoothed, before.scale)
     metric = is_metric(track.belief)
     if not metric.all():

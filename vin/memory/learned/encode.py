@@ -82,6 +82,8 @@ class Encoding:
             columns["grey"] = resize(colour.to(self.dtype).mean(2), fine)
         if finds_depth(frames, state):
             columns["confidence"] = torch.zeros_like(depth)
+        elif self.settings.keeps_appearance and isinstance(camera, PinholeCamera):
+            columns["swept"] = depth.new_zeros(*frames.mask.shape, *points)
         camera = camera.resized(points[1], points[0])
         if isinstance(camera, PinholeCamera):
             columns["intrinsics"] = camera.intrinsics

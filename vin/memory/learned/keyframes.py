@@ -10,10 +10,11 @@ stale          ``[h, w]``       the evidence that the world has changed there si
 picture        ``[C, H, W]``    the appearance
 picture_depth  ``[H', W']``     0 for none
 confidence     ``[H', W']``     in that depth, where the memory found it itself
+swept          ``[., .]``       or, where it was given, the depth found in its holes; 0 for none
 grey           ``[H', W']``     the brightness, where colour came beside another appearance
 =============  ===============  =========================================================================
 
-The last four are large, so they lie in pages of a few rows, and a commit copies only the pages that it writes to.
+The last five are large, so they lie in pages of a few rows, and a commit copies only the pages that it writes to.
 """
 
 from __future__ import annotations
@@ -26,12 +27,12 @@ from torch import Tensor
 
 from vin.geometry import Camera, PinholeCamera, PoseTW
 from vin.memory.learned.atlas import Atlas
-from vin.memory.learned.grids import Size, size_of
+from vin.memory.learned.grids import Size, resize_depth, size_of
 from vin.memory.state import Contents
 from vin.modules.table import Table, align, take_rows
 
 PAGE = 8  # rows
-PAGED = ("picture", "picture_depth", "confidence", "grey")
+PAGED = ("picture", "picture_depth", "confidence", "swept", "grey")
 _LISTED = ("frame", "intrinsics", "thumbnail")
 
 
@@ -113,6 +114,14 @@ class Keyframes:
 
 def map_from_keyframes(keyframes: Table, atlas: Atlas) -> PoseTW:
     return (atlas.map_from_place(keyframes["owner"]) @ PoseTW(keyframes["pose"])).where(keyframes.mask)
+
+
+def depth_of(rows: Table) -> tuple[Tensor, Tensor | None]:
+    """All the depth that keyframes have, and its confidence unless all of it was given."""
+    depth = rows["picture_depth"]
+    if "swept" not in rows.columns:
+        return depth, rows.columns.get("confidence")
+    return depth.where(depth > 0, resize_depth(rows["swept"], size_of(depth))), depth.detach().sign()
 
 
 def cameras_of(rows: Table, camera: Camera, size: Size) -> Camera:

@@ -12,7 +12,7 @@ from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.change import freshness
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
 from vin.memory.learned.grids import Size, like, resize, resize_depth, size_of, working_size
-from vin.memory.learned.keyframes import Keyframes, cameras_of
+from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
 from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
 from vin.memory.learned.settings import ReadSettings
@@ -175,14 +175,14 @@ class Reader(SceneDecoder):
         height, width = like(_size(camera), working_size(scene.keyframes.size("picture")))
         if isinstance(camera, PinholeCamera):
             camera = PinholeCamera(camera.intrinsics.flatten(0, 1)[:, None], camera.width, camera.height)
-        depth = rows["picture_depth"]
+        depth, confidence = depth_of(rows)
         sources = Sources(
             depth,
             resize(freshness(rows["stale"]), size_of(depth)) * rows.mask[..., None, None],
             cameras_of(rows, scene.camera, size_of(depth)),
             from_view.reshape(-1, count),
             camera.resized(width, height),
-            rows.columns.get("confidence"),
+            confidence,
         )
         return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
 
