@@ -15,6 +15,7 @@ from vin.errors import InputError
 from vin.exams.report import Report
 from vin.exams.revisit.evaluation import check_fit
 from vin.exams.revisit.methods import load_methods
+from vin.exams.revisit.paths import path_error
 from vin.exams.revisit.run import progress_bar
 from vin.exams.revisit.walks import Faults, Walks
 from vin.exams.walk.animation import walk_gif
@@ -105,7 +106,9 @@ def run(settings: WalkSettings, report: Report) -> None:
     believed, odometry = (
         float((path.t - trace.true.t).square().sum(1).mean().sqrt()) for path in (trace.believed, trace.odometry)
     )
-    row = {"memory": settings.memory, "frames": walks.length, "path_error": believed, "odometry_error": odometry}
+    row = {"memory": settings.memory, "frames": walks.length, "pose_error": believed}
+    for name, path in (("path_error", trace.believed), ("odometry_error", trace.odometry)):
+        row[name] = float(path_error(path.t[None], trace.true.t[None]))
     if trace.closure:
         row |= {"closure_frame": trace.closure.frame, "closure_shift": trace.closure.shift}
     report.add_figure("paths", paths_figure(trace, believed, odometry))
@@ -113,6 +116,6 @@ def run(settings: WalkSettings, report: Report) -> None:
         report.add_figure("closure", closure_figure(trace))
     if trace.moments:
         report.add_file("walk.gif", walk_gif(trace))
-    report.finish([row], title="One walk; errors are root mean squares over its frames, in metres")
+    report.finish([row], title="One walk; errors are in metres, as in the exams")
     if not len(trace.cells):
         print("No map is drawn: this memory gives no cells through map_points(state).")
