@@ -3,7 +3,7 @@
 stream: frames a second of one stream of strips, and one of laser scans 10 cm apart, both with drifting odometry.
 long:   the cost of a frame, and the size of the state, when the walk over the same ground is ten times as long.
 read:   the cost of a read after 5,000 frames in a maze, against after 500.
-exam:   the peak memory of `vin eval revisit`, with its defaults, on 2,000 frames of 640 x 480.
+exam:   the peak memory of `vin eval revisit` for one memory, without lpips, on 2,000 frames of 640 x 480.
 """
 
 import argparse
@@ -136,7 +136,7 @@ def exam(options: argparse.Namespace, meter: Meter) -> Rows:
         write_frame_folder(Path(data), room_walk(frames, 160, 120), zoom=4)
         for name in options.pictures:
             command = "eval", "revisit", "--data", data, "--memory", name, "--device", meter.device, "--out", out
-            cost = meter.command((*command, "--no_controls"))
+            cost = meter.command((*command, "--no_controls", "--no_rivals", "--no_lpips"))
             yield {"memory": name, "frames": frames, "seconds": cost.seconds, "peak GB": cost.megabytes / 1000}
 
 

@@ -15,6 +15,16 @@ def _seed():
 
 
 @pytest.fixture(scope="session")
+def lpips():
+    from vin.modules.lpips import Lpips, LpipsUnavailable
+
+    try:
+        return Lpips()
+    except LpipsUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
 def recording():
     """Maps a name to its path under $VIN_DATA, and skips the test where it is absent."""
 

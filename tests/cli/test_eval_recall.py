@@ -1,5 +1,5 @@
 import json
-import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from scipy import stats
 from vin.cli import main
 from vin.data.recordings import episode_arrays, write_episode_file
 from vin.data.worlds import PictureWalk, fresh_rooms
+from vin.modules.lpips import LpipsUnavailable
 
 ROOMS = "--world rooms --size 12 --frames 22 --steps_per_lap 60"
 
@@ -22,7 +23,7 @@ def arrays():
 def examine(tmp_path, monkeypatch, arrays):
     """Runs the command beside a recording of each kind, without LPIPS's extra and, unless asked, without drawing."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.setattr("vin.exams.revisit.run.Lpips", Mock(side_effect=LpipsUnavailable("install the extra")))
     features = torch.nn.functional.avg_pool2d(torch.from_numpy(arrays["rgb"] / 64 - 2).movedim(-1, 1), 4)
     write_episode_file("walk.npz", arrays)
     write_episode_file("latents.npz", arrays | {"features": features.repeat(1, 2, 1, 1).numpy()})
@@ -55,7 +56,7 @@ def test_the_rivals_suit_the_data(examine, words, rivals, mark):
 
 def test_saved_answers_give_the_scores_again_and_lpips_is_missed_once(examine, tmp_path, caplog):
     rows = examine(f"{ROOMS} --worlds 2 --memory map --noise 0 5 --questions 2 --save_answers", draw=True)
-    assert caplog.text.count("vin-memory[lpips]") == 1 and "lpips" not in rows[0]
+    assert caplog.text.count("install the extra") == 1 and "lpips" not in rows[0]
     for world in range(2):
         truth = np.load(tmp_path / f"out/answers/world_{world}/truth.npz")
         assert truth["target"].tolist() == [4, 20]

@@ -8,14 +8,6 @@ from torch.testing import assert_close
 from vin.modules.lpips import Lpips, LpipsUnavailable
 
 
-@pytest.fixture(scope="module")
-def lpips():
-    try:
-        return Lpips()
-    except LpipsUnavailable as error:
-        pytest.skip(str(error))
-
-
 def test_it_agrees_with_torchmetrics_on_the_same_backbone(lpips, monkeypatch):
     from torchmetrics.functional.image import lpips as theirs
 

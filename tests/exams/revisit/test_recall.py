@@ -12,20 +12,11 @@ from vin.data.worlds import PictureWalk, fresh_rooms
 from vin.exams.revisit import Faults, NothingToAsk, PictureTask, RecallTask, evaluate, path_error
 from vin.geometry import PoseTW, rigid
 from vin.memory import Memory, View, load_memory
-from vin.modules.lpips import Lpips, LpipsUnavailable
 
 
 @pytest.fixture(scope="module")
 def rooms():
     return fresh_rooms(2, walk=PictureWalk(frames=45, width=16, height=16, steps_per_lap=24))
-
-
-@pytest.fixture(scope="module")
-def lpips():
-    try:
-        return Lpips()
-    except LpipsUnavailable as error:
-        pytest.skip(str(error))
 
 
 class Spy(Memory):

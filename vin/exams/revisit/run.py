@@ -102,7 +102,8 @@ class _Examination:
             task.lpips = self._lpips()
         if self.answers:
             save_truth(self.answers, len(self.worlds), task)
-        share, results = task.worlds / task.length / len(memories), {}
+        share = task.worlds / task.length / len(memories)
+        results: dict[str, Result] = {}
         for method, memory in zip(self.methods, memories, strict=True):
             results |= self._evaluate(method, memory, task, noise, device, lambda frames: advance(frames * share))
         return results

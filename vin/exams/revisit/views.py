@@ -41,12 +41,13 @@ class ViewTask(Task):
         first = self.clip(0, 1)
         capacity = max(_BANK_NUMBERS // (first.appearance[0].numel() + first.depth[0].numel()), 2)
         near = _NEAREST_PLANE if self.walks.is_metric else None
-        return {
+        settings: dict[str, dict[str, Any]] = {
             "keyframes": {"nearest": _KEYFRAMES_READ},
             "warp": {"capacity": capacity},
             "track": {"capacity": capacity},
             "sweep": {"capacity": capacity, "near": near},
-        }.get(name, super().rival_settings(name))
+        }
+        return settings.get(name, super().rival_settings(name))
 
     def facts(self) -> dict[str, Any]:
         first = self.clip(0, 1)
