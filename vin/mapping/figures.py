@@ -56,7 +56,7 @@ def map_figure(survey: Survey, recording: Recording) -> Figure:
             1.2 * spacing[order].clip(max=1.4 * np.median(spacing) if len(points) else 0) / _frame_on(axes, seen, track)
         )
         sizes = (72 * _PANEL_INCHES * dots).clip(1) ** 2
-        axes.scatter(*seen[order, :2].T, sizes, colours[order], linewidths=0)
+        axes.scatter(seen[order, 0], seen[order, 1], s=sizes, c=colours[order], linewidths=0)
         axes.plot(*track[:, :2].T, color=BELIEVED, linewidth=1)
         axes.set_xlabel(_unit(recording))
     return figure

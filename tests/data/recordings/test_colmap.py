@@ -2,6 +2,7 @@ import pickle
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from vin.data.recordings import open_recording
@@ -22,6 +23,26 @@ def test_a_project_or_its_model_reads_in_the_order_of_its_names(walk, tmp_path, 
         recording = open_recording(path)
         walk.assert_is(recording, [0, 1, 3, 4, 5, 6, 7, 8, 9])
         assert recording.dropped == {"whose picture is missing": 1} and not recording.is_metric
+
+
+def test_a_text_model_needs_no_points(walk, tmp_path):
+    model = walk.save_colmap(tmp_path) / "sparse/0"
+    text = (model / "images.txt").read_text().replace("\n\n", "\n1.5 2.5 -1 3.5 4.5 7\n", 2).replace("\n\n", "\r\n")
+    (model / "images.txt").write_text(f"\ufeff# Image list\n{text.strip()}", "utf-8")
+    (model / "points3D.txt").unlink()
+    walk.assert_is(open_recording(tmp_path))
+
+
+def test_a_model_that_colmap_wrote_as_text_keeps_its_rigs(walk, tmp_path):
+    model = pycolmap.synthesize_dataset(
+        pycolmap.SyntheticDatasetOptions(num_rigs=1, num_cameras_per_rig=2, num_frames_per_rig=5)
+    )
+    model.write_text(tmp_path)
+    images = sorted(model.images.values(), key=lambda image: image.name)
+    walk.save_pictures(tmp_path / "images", [image.name for image in images])
+    recording = open_recording(tmp_path)
+    positions = (recording.recorded_from_world @ recording.world_from_camera).t[0]
+    assert np.allclose(positions, [image.projection_center() for image in images])
 
 
 def test_the_largest_of_several_models_is_read(walk, tmp_path):

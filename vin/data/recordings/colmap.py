@@ -1,6 +1,7 @@
 """COLMAP's sparse models, text or binary, through pycolmap."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,14 +50,31 @@ class _ColmapLens:
         )
 
 
+def _without_points(model: Path, copy: Path) -> Path:
+    """COLMAP takes every second line of images.txt for points, and silently loses a picture where one is left out."""
+    for name in ("cameras.txt", "rigs.txt", "frames.txt"):
+        if (model / name).is_file():
+            (copy / name).write_text((model / name).read_text("utf-8-sig"), "utf-8")
+    with (model / "images.txt").open(encoding="utf-8-sig") as lines:
+        # A line of points ends in a point's number, and a picture's in its name.
+        filled = (line for line in map(str.strip, lines) if line and not line.startswith("#"))
+        pictures = [line for line in filled if not line.rsplit(maxsplit=1)[-1].lstrip("-").isdecimal()]
+    (copy / "images.txt").write_text("".join(f"{line}\n\n" for line in pictures), "utf-8")
+    (copy / "points3D.txt").touch()
+    return copy
+
+
 def _read_model(folder: Path) -> Any:
     try:
         import pycolmap
     except ImportError as error:
         raise InputError(f"{folder}: a COLMAP model is read by pycolmap; pip install 'vin-memory[colmap]'") from error
-    check_framing(folder)
+    is_binary = (folder / "images.bin").is_file() and (folder / "cameras.bin").is_file()
+    if is_binary:
+        check_framing(folder)
     try:
-        return pycolmap.Reconstruction(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            return pycolmap.Reconstruction(folder if is_binary else _without_points(folder, Path(scratch)))
     except Exception as error:  # a damaged model can raise nearly anything
         reason = " ".join(str(error).rpartition("] ")[2].split())[:150]
         raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vin.data.recordings.images import IMAGE_SUFFIXES, ImageFiles
-from vin.data.recordings.intrinsics import Size, as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
+from vin.data.recordings.intrinsics import as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.poses import made_rigid
 from vin.data.recordings.source import ColourCamera, Source
@@ -117,7 +117,7 @@ def _colour_from_depth(folder: Path) -> np.ndarray:
 
 
 def _own_colour_camera(
-    folder: Path, stated: np.ndarray | None, camera: PinholeCamera, grids: list[Size]
+    folder: Path, stated: np.ndarray | None, camera: PinholeCamera, grids: list[tuple[int, int]]
 ) -> tuple[PinholeCamera | None, tuple[str, ...]]:
     """The colour's intrinsics where they are known, and a note on any choice."""
     if stated is None:

@@ -25,7 +25,7 @@ def check_layout(matrices: np.ndarray, name: str | Path) -> None:
         raise InputError(f"{name}: the intrinsics are {wrong[0].tolist()}; {validity.PINHOLE_FORM}")
 
 
-def frame_cameras(matrices: np.ndarray, count: int, grids: list[Size], name: str | Path) -> PinholeCamera:
+def frame_cameras(matrices: np.ndarray, count: int, grids: Sequence[Size], name: str | Path) -> PinholeCamera:
     """``count`` cameras on the first of ``grids``, from intrinsics that were stated for one of them.
 
     Formats do not say whether their intrinsics count colour or depth pixels; the principal point does.

@@ -14,7 +14,9 @@ _ZOOMS = np.geomspace(1, 4, 400)
 
 
 class Lens(Protocol):
-    """Takes the directions ``x / z, y / z`` to where the lens puts them. It is hashable."""
+    """Takes the directions ``x / z, y / z`` to where the lens puts them."""
+
+    def __hash__(self) -> int: ...
 
     def __call__(self, x: np.ndarray, y: np.ndarray, /) -> tuple[np.ndarray, np.ndarray]: ...
 
