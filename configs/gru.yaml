@@ -1,5 +1,5 @@
-# A GRU, on the data and budget of rgbd.yaml.
-base: rgbd
+# A GRU, on the data and budget of rgbd-rival.yaml.
+base: rgbd-rival
 
 memory:
   class_path: vin.memory.time_indexed.GruMemory

@@ -1,5 +1,5 @@
-# Attention over keyframes retrieved by field-of-view overlap, on the data and budget of rgbd.yaml.
-base: rgbd
+# Attention over keyframes retrieved by field-of-view overlap, on the data and budget of rgbd-rival.yaml.
+base: rgbd-rival
 
 memory:
   class_path: vin.memory.time_indexed.KeyframeAttention

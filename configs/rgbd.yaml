@@ -1,59 +1,117 @@
-# The memory for colour and depth, on generated rooms and mazes. The time-indexed rivals train on the same data.
-# To mix in recorded Memory Maze episodes, add --data.memory_maze.path FOLDER; for real ones, --data.real.path.
+# The memory for colour, which ships as learned-rgbd. It needs the extra lpips.
+# The recordings are optional: give Memory Maze episodes as --data.memory_maze.path, and real ones as --data.real.path,
+# --data.recall.path and --data.recall_no_depth.path. benchmarks/weights.sh has the whole command.
 experiment: revisit
 
 memory:
   class_path: vin.memory.LearnedMemory
-  init_args:
-    cell_size: 0.03
-    chunk: 16
-    trust_poses: true
+
+loss:
+  sharp: true
+
+warm_up:
+  steps: 12000
+  batches: 300
+  views: 8
 
 data:
-  rooms:
+  rooms:  # exact poses and depth, with an exposure that wanders
     world: rooms
-    share: 3
-    batch_size: 4
-    questions: 16
-    earliest: 0.4
+    share: 2.5
+    batch_size: 1
+    questions: 24
+    earliest: 0.45
     ranges:
-      frames: 96
-      step: [0.1, 0.3]  # brisk, so that a short walk returns from afar
-      turn_degrees: [12, 25]
-      maze_share: 0.4
-      hand_held_share: 0.5
-      noise: [0, 1]
-      exact_odometry_share: 0.8
+      frames: 160
+      laps: [1.4, 2.2]
+      step: [0.1, 0.25]
+      turn_degrees: [10, 20]
+      fov_degrees: [60, 92]
+      maze_share: 0.7
+      hand_held_share: 0.0
+      exact_odometry_share: 1.0
+      exact_depth_share: 0.75
       monocular_share: 0.0
     validation: {frames: 300, steps_per_lap: 140}
     validation_worlds: 2
+  hand_held:  # a real camera's faults
+    world: rooms
+    share: 1.5
+    batch_size: 1
+    questions: 20
+    earliest: 0.4
+    perceptual_weight: 0.3
+    ranges:
+      frames: 96
+      width: 96
+      height: 72
+      fov_degrees: [45, 75]
+      laps: [1.1, 1.5]
+      step: [0.08, 0.25]
+      turn_degrees: [10, 20]
+      maze_share: 0.0
+      hand_held_share: 1.0
+      pose_error: [0.002, 0.02]
+      exact_odometry_share: 1.0
+      monocular_share: 0.2
+    validation_worlds: 0
   memory_maze:
     path: null
     optional: true
-    batch_size: 4
-    questions: 16
+    share: 2
+    batch_size: 1
+    questions: 24
     earliest: 0.4
-    frames: 96
-    stride: [1, 3]
+    frames: 160
+    stride: [1, 2]
+    out_and_back: 0.0
     size: [64, 64]
-    cache_mb: 1024
-    validation_recordings: 2
-    augment: {zoom: 1.0, scale: 1.0, colour: 0.3, exact_odometry_share: 1.0, depth_noise: [0, 0]}
-  real:
+    validation_share: 0
+    validation_recordings: 0
+    augment: {reverse: 0.0, zoom: 1.0, scale: 1.0, colour: 0.0, exact_odometry_share: 1.0, depth_noise: [0, 0]}
+  real:  # far ahead, at what was seen from elsewhere
     path: null
     optional: true
-    share: 0.5
-    batch_size: 4
-    questions: 16
-    frames: 32
-    stride: [1, 3]
-    size: [80, 60]
+    share: 1.5
+    batch_size: 1
+    questions: 20
+    earliest: 0.3
+    lookahead: [6, 40]
+    perceptual_weight: 0.3
+    frames: 120
+    stride: [1, 4]
+    out_and_back: 0.0
+    size: [96, 72]
+    validation_share: 0
     validation_recordings: 0
-    augment: {exact_odometry_share: 1.0}
+    augment: &real {zoom: 1.2, colour: 0.7, exact_odometry_share: 1.0, depth_noise: [0, 0.005]}
+  recall: &recall  # back along the way out, between its frames
+    path: null
+    optional: true
+    share: 3
+    batch_size: 2
+    questions: 8
+    earliest: 0.5
+    lookahead: [2, 5]
+    window: 24
+    perceptual_weight: 0.6
+    frames: 24
+    stride: [2, 6]
+    out_and_back: 1.0
+    size: [96, 72]
+    validation_share: 0
+    validation_recordings: 0
+    augment: *real
+  recall_no_depth:
+    <<: *recall
+    share: 0.7
+    no_depth: true
 
 optimizer:
-  lr: 0.002
-  weight_decay: 0.01
+  lr: 0.004
+  weight_decay: 0.02
+  clip: 0.1
 
 trainer:
-  max_steps: 1500
+  max_steps: 12010
+  validations: 1

@@ -49,7 +49,7 @@ def prepare(
     Args:
         pictures: ``[N, K, C, H, W]``.
         prior: ``[N, K]``.
-        inverse_depth: ``[N, 1, 1, h, w]``, as voted.
+        inverse_depth: ``[N, 1, 1, h, w]``, the proxy.
         fused: ``[N, C, ., .]``, the cells' appearance.
         coverage: ``[N, 1, ., .]``, theirs.
     """
@@ -139,7 +139,7 @@ class PictureBlender(nn.Module):
         super().__init__()
         self.appearance = appearance
         self.corrections = [1, 3, 1, channels * (appearance != "labels")]  # doubt, sharpness, gain, offset
-        self.blender = Blender(_CUES, _SHARED + features, _FLOWS + 2, sum(self.corrections), widths)
+        self.blender = Blender(_CUES, _SHARED + features, _FLOWS + 3, sum(self.corrections), widths)
 
     def forward(self, drawn: dict[str, Tensor], log_prob: Tensor, size: Size) -> tuple[Tensor, Tensor]:
         """The appearance ``[N, C, H, W]`` and its uncertainty, from what `prepare` gave and the retrieval's belief."""
@@ -150,7 +150,7 @@ class PictureBlender(nn.Module):
         of_view = of_view[..., None, None].expand(-1, -1, -1, *size_of(visible))
         cues = torch.cat([drawn["cues"], of_view, log_prior.clamp_min(-12)[:, :, None] / 4], 2)
         verdict = self.blender(cues, torch.cat([drawn["shared"], drawn["learned"]], 1), log_prior)
-        stretch, brightness, vote = verdict.each.split([_FLOWS, 1, 1], 2)
+        stretch, brightness, undone, vote = verdict.each.split([_FLOWS, 1, 1, 1], 2)
         doubt, sharpness, gain, offset = verdict.overall.split(self.corrections, 1)
 
         position = drawn["position"] + ((1 + stretch[:, :count, :, None]) * drawn["flows"]).sum(2)
@@ -162,13 +162,9 @@ class PictureBlender(nn.Module):
             # The view takes the exposure of the candidates that the blender votes for.
             share = weight.detach().mean((3, 4), keepdim=True)
             vote = ((share + 1e-4).log() + 4 * vote.mean((3, 4), keepdim=True)).softmax(1)
-            exposure = (log_gain - (vote * log_gain).sum(1, keepdim=True)).exp()
-            weight = weight * (0.2 * (brightness + gain[:, None])).clamp(-2, 2).exp()
-            blend = (resize(weight[:, :count], size) * (warped * exposure[:, :count])).sum(1)
-            fused = drawn["fused"] * exposure[:, count]
-        else:
-            blend, fused = (resize(weight[:, :count], size) * warped).sum(1), drawn["fused"]
-        blend = blend + resize(weight[:, count], size) * resize(fused, size)
+            exposure = log_gain - (vote * log_gain).sum(1, keepdim=True)
+            weight = weight * (exposure * (1 - undone) + 0.4 * (brightness + gain[:, None])).clamp(-2, 2).exp()
+        blend = (resize(weight[:, :count], size) * warped).sum(1) + resize(weight[:, count] * drawn["fused"], size)
         if self.appearance != "labels":
             blend = blend + (resize(sharpness, size)[:, :, None] * _bands(blend)).sum(1) + 0.05 * resize(offset, size)
         unseen = verdict.weight[:, count].detach()

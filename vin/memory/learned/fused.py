@@ -18,10 +18,12 @@ from vin.modules.constants import constant
 from vin.modules.decoder import Layer, ViewDecoder
 from vin.modules.head import Head
 from vin.modules.splat import Splat, splat
+from vin.modules.surface import pixel_angle
 from vin.modules.table import Table
 from vin.modules.unet import fill_holes
 
-_WIDE, _THIN = 0.7, 0.05  # radii in cell sizes
+_COARSE = 5.0  # pixels across a cell
+_WIDE, _TIGHT, _THIN = 0.7, 0.4, 0.05  # radii in cell sizes
 _POOLED_COLUMNS = 2
 _RIM, _RIM_PIXELS = 5.0, 3  # cell sizes, and pixels beyond them, from a splat's centre to its rim
 _TURNED_AWAY = -0.4  # the cosine below which a cell shows its back
@@ -58,16 +60,23 @@ def facing(cells: Table, map_from_target: PoseTW) -> Tensor:
 def splat_cells(
     cells: Table, known: Tensor, measured_at: int | None, map_from_target: PoseTW, camera: Camera, softness: float
 ) -> Fused:
-    """Draw the cells ``known`` ``[B, Q, N]`` to each view. Those of guessed depth hide nothing that was measured."""
+    """Draw the cells ``known`` ``[B, Q, N]`` to each view.
+
+    Those of guessed depth hide nothing that was measured, and nor do those that were only seen from much further off.
+    """
     measured, views = measured_cells(cells, measured_at).mask[:, None], known.shape[1]
+    with torch.no_grad():
+        distance = torch.cdist(map_from_target.t, cells["position"])
+        pixels = cells["size"][:, None] / (distance * pixel_angle(camera, distance))
+        known, measured = known & (pixels < 2 * _COARSE), measured & (pixels < _COARSE)
     twice = torch.arange(2 * views, device=known.device).expand(len(known), -1) % views
     drawn = splat(
         cells["position"],
         cells["features"],
         camera.take(twice),
         map_from_target.take(twice),
-        opacity=0.9,
-        radius=_WIDE * cells["size"],
+        opacity=0.8,
+        radius=_TIGHT * cells["size"],
         softness=softness,
         mask=torch.cat([known & measured & facing(cells, map_from_target), known & ~measured], 1),
     )

@@ -13,6 +13,7 @@ from vin.memory.learned.change import freshness
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
 from vin.memory.learned.grids import Size, like, resize, resize_depth, size_of, working_size
 from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
+from vin.memory.learned.proxy import proxy_depth
 from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
 from vin.memory.learned.settings import ReadSettings
@@ -95,12 +96,13 @@ class Reader(SceneDecoder):
         retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, self.views)
         features, inverse_depth, coverage = (x.flatten(0, 1) for x in fused)
         prior = log_prob.detach().exp()
-        inverse_depth = sources.vote(prior, inverse_depth, coverage)
+        inverse_depth = proxy_depth(sources, prior, inverse_depth, coverage)
         appearance = features[:, : self.channels]
         if self.fused is not None:
             appearance = self.fused(drawn, _wraps(questions.camera)).appearance.flatten(0, 1)
         drawn = prepare(sources, rows["picture"], prior[:, :-1], inverse_depth, appearance, coverage, self.is_colour)
         drawn |= {"retrieval": retrieved.cues, "retrieved": retrieved.mask, "features": features * coverage}
+        drawn["learned"] = resize(drawn["features"][:, -self.learned :], size_of(inverse_depth))
         return {name: x.unflatten(0, questions.time.shape) for name, x in drawn.items()}
 
     def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
@@ -110,14 +112,13 @@ class Reader(SceneDecoder):
             return view if self.ranges is None else self.ranges.blend(view, drawn, _wraps(camera))
         shape, size = drawn["depth"].shape[:2], (camera.height, camera.width)
         drawn = {name: x.flatten(0, 1) for name, x in drawn.items()}
-        drawn["learned"] = resize(drawn["features"][:, -self.learned :], size_of(drawn["depth"]))
-        log_prob = self.retriever(drawn["retrieval"], drawn["retrieved"])
+        features, log_prob = drawn.pop("features"), self.retriever(drawn["retrieval"], drawn["retrieved"])
         appearance, uncertainty = self.blend(drawn, log_prob, like(size, size_of(drawn["pictures"])))
         appearance = resize(appearance, size, "bicubic" if self.is_colour else "bilinear")
         view = View(
             appearance.clamp(0, 1) if self.is_colour and not self.training else appearance,
             resize_depth(drawn["depth"], size),
-            *(resize(x, size) for x in (drawn["coverage"], uncertainty, drawn["features"])),
+            *(resize(x, size) for x in (drawn["coverage"], uncertainty, features)),
         )
         return view.map(lambda x: x.unflatten(0, shape))
 
@@ -125,8 +126,8 @@ class Reader(SceneDecoder):
         """The ``count`` keyframes that show each view best, warped into it."""
         fused, size = self._splat(_in_view(scene, questions), scene, questions), _size(questions.camera)
         retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, max(count, self.views))
-        inverse_depth = sources.vote(
-            log_prob.detach().exp(), fused.inverse_depth.flatten(0, 1), fused.coverage.flatten(0, 1)
+        inverse_depth = proxy_depth(
+            sources, log_prob.detach().exp(), fused.inverse_depth.flatten(0, 1), fused.coverage.flatten(0, 1)
         )
         landing = sources.land(inverse_depth)
         visible = sources.sight(landing, inverse_depth).visible[:, :count, 0]

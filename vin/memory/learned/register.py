@@ -14,7 +14,9 @@ from vin.memory.learned.grids import resize, size_of, strided
 from vin.memory.learned.warp import Landing, Sight, Sources, sample
 from vin.modules.constants import constant
 
-T = dict(depth_steps=(4, 2), flow_steps=(8, 3), damp_depth=2e-4, damp_flow=1e-4, robust=0.05, power=1.0)
+_DEPTH_WINDOWS, _FLOW_WINDOWS = (4, 2), (16, 4)  # pixels, in each step
+_DEPTH_DAMPING, _FLOW_DAMPING = 3e-4, 2e-4
+_OUTLYING = 0.05  # of the brightness
 _GAIN_PRIOR = 0.002  # of a view's total brightness; it steadies a keyframe that shows little
 
 
@@ -57,21 +59,21 @@ def register(sources: Sources, grey: Tensor, prior: Tensor, inverse_depth: Tenso
     landing = sources.land(inverse_depth)
     sight = sources.sight(landing, inverse_depth)
     with torch.no_grad():
-        weight, images = shares(prior ** T["power"], sight.visible), _with_slopes(grey)
+        weight, images = shares(prior, sight.visible), _with_slopes(grey)
         if exposed:
             images = images * equalise(sample(grey, landing.position), weight, sight.visible)
         pixel = constant((2 / grey.shape[4], 2 / grey.shape[3]), grey)[:, None, None]
         # Pixels of a keyframe by which a point moves, for each unit of the log of its inverse depth.
         epipolar = (sources.land(1.01 * inverse_depth).position - landing.position) * (100 / pixel)
         position, change = landing.position.detach(), torch.zeros_like(inverse_depth)
-        for window in T["depth_steps"]:
+        for window in _DEPTH_WINDOWS:
             step = _depth_step(sample(images, position), epipolar, weight, window)
             position, change = position.addcmul(epipolar * pixel, step), change + step
     inverse_depth = inverse_depth * (1 + change)
     landing = sources.land(inverse_depth)
     with torch.no_grad():
         flows = [torch.zeros_like(position)]
-        for window in T["flow_steps"]:
+        for window in _FLOW_WINDOWS:
             seen = sample(images, landing.position + sum(flows))
             flows.append(_flow_step(seen, weight, sight.visible, window) * pixel)
     return Registered(inverse_depth, landing, torch.stack(flows[1:], 2), sight)
@@ -94,7 +96,7 @@ def _misfit(grey: Tensor, weight: Tensor, visible: Tensor) -> tuple[Tensor, Tens
     """The blend less each keyframe, without what shading would explain, and a robust weight for that."""
     misfit = ((weight * grey).sum(1, keepdim=True) - grey) * visible.sign()
     misfit = misfit - resize(_windows(misfit, 4), size_of(misfit))
-    return misfit, visible / (misfit / T["robust"]).square_().add_(1)
+    return misfit, visible / (misfit / _OUTLYING).square_().add_(1)
 
 
 def _depth_step(seen: Tensor, epipolar: Tensor, weight: Tensor, window: int) -> Tensor:
@@ -102,7 +104,7 @@ def _depth_step(seen: Tensor, epipolar: Tensor, weight: Tensor, window: int) -> 
     slope = (seen[:, :, 1:] * epipolar).sum(2, keepdim=True)
     slope = slope - (weight * slope).sum(1, keepdim=True)
     sums = _windows(((trust * slope) * torch.cat([misfit, slope], 2)).sum(1, keepdim=True), window)
-    return resize((sums[:, :, :1] / (sums[:, :, 1:] + T["damp_depth"])).clamp(-0.3, 0.3), size_of(seen))
+    return resize((sums[:, :, :1] / (sums[:, :, 1:] + _DEPTH_DAMPING)).clamp(-0.3, 0.3), size_of(seen))
 
 
 def _flow_step(seen: Tensor, weight: Tensor, visible: Tensor, window: int) -> Tensor:
@@ -111,6 +113,6 @@ def _flow_step(seen: Tensor, weight: Tensor, visible: Tensor, window: int) -> Te
     pulled = trust * slope
     sums = _windows(torch.cat([pulled * misfit, pulled * slope, pulled[:, :, :1] * slope[:, :, 1:]], 2), window)
     pull, diagonal, mixed = sums.split([2, 2, 1], 2)
-    diagonal = diagonal + T["damp_flow"]
+    diagonal = diagonal + _FLOW_DAMPING
     flow = (diagonal.flip(2) * pull - mixed * pull.flip(2)) / (diagonal.prod(2, keepdim=True) - mixed.square())
     return resize(flow.clamp(-2, 2), size_of(seen))

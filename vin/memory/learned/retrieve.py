@@ -13,7 +13,7 @@ from vin.memory.learned.keyframes import cameras_of
 from vin.modules.place_compatibility import PlaceCompatibility
 from vin.modules.table import Table
 
-_FIRST_WEIGHTS = {"overlap": 0.5, "closeness": 2.0, "direction": 1.0, "distance": 1.0}
+_FIRST_WEIGHTS = {"overlap": 0.5, "closeness": 2.5, "direction": 1.0, "distance": 1.0}
 CUES = len(_FIRST_WEIGHTS)
 _PROBES = 48  # points of a view, by which keyframes are chosen
 _HIDDEN = 0.25  # of the depth, at which a keyframe half sees a point behind what it measured

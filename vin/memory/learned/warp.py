@@ -1,4 +1,4 @@
-"""Keyframes are warped into a view through one depth, on which they and the cells vote.
+"""Keyframes are warped into a view through one depth.
 
 All images here are ``[N, K, ., h, w]``: views, their keyframes, channels, and the view's working grid.
 """
@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample, max_pool2d
+from torch.nn.functional import grid_sample
 
 from vin.geometry import Camera, PoseTW
-from vin.geometry.z_buffer import find_pixels
-from vin.memory.learned.grids import resize, size_of
+from vin.geometry.solver import full_precision
+from vin.memory.learned.grids import size_of
 from vin.modules.constants import constant
 
-_AGREEING = 0.06  # of the depth
-_BEHIND_CELLS = 0.75  # a point with less than this share of the cells' inverse depth is hidden by them
 _HIDDEN = 0.08  # of the depth, at which a keyframe half sees a point behind what it measured
 _UNMEASURED = 0.3  # how well it sees one where it measured nothing
 _BORDER = 1.0  # pixels of the working grid, over which a keyframe fades out
@@ -72,31 +70,6 @@ class Sources:
         inside = margin[:, :, :1] * margin[:, :, 1:] * (20 * landing.ratio - 1).clamp(0, 1)
         return Sight(inside * fresh * unhidden * (_UNMEASURED + (1 - _UNMEASURED) * measured), behind, measured)
 
-    def vote(self, prior: Tensor, cells: Tensor, coverage: Tensor) -> Tensor:
-        """The view's inverse depth ``[N, 1, 1, h, w]``: at each pixel, that of the surface with the most support.
-
-        Args:
-            prior: ``[N, K + 1]``, the weight of each keyframe and then of the cells.
-            cells: ``[N, 1, h', w']``, their inverse depth.
-            coverage: Likewise, their coverage.
-        """
-        size, view_from = (self.view_camera.height, self.view_camera.width), self.from_view.inverse()
-        points = view_from.R @ self.cameras.unproject(self.depth).flatten(2, 3).mT + view_from.t[..., None]
-        usable = ((self.depth > 0) & (self.fresh > 0.5)).flatten(2)
-        pixel, depth, lands = find_pixels(self.view_camera.project(points.mT), self.view_camera, usable)
-        drawn = depth.new_zeros(*depth.shape[:2], size[0] * size[1])
-        drawn = drawn.scatter_reduce(2, pixel, lands / depth.clamp_min(1e-3), "amax").unflatten(2, size)
-        # Splats are wider than their surfaces, so only what lies behind all the cells around it is hidden.
-        screen = resize(-max_pool2d(-cells.detach() * (coverage > 0.8), 3, 1, 1), size)
-        offers = torch.cat([drawn * (drawn > _BEHIND_CELLS * screen), resize(cells, size)], 1)
-        with torch.no_grad():
-            weight = offers.sign() * prior.sqrt()[..., None, None]
-            log = offers.clamp_min(1e-6).log() / (2 * _AGREEING)
-            agreeing = (log[:, :, None] - log[:, None]).square_().neg_().add_(1).clamp_min_(0).mul_(weight[:, None])
-            best = agreeing.sum(2).movedim(1, -1).argmax(-1)[:, None, None]
-            weight = agreeing.gather(1, best.expand_as(agreeing[:, :1]))[:, 0] + 1e-12
-        return ((weight * offers).sum(1) / weight.sum(1)).maximum(offers[:, -1] * 1e-3)[:, None, None]
-
 
 def sample(images: Tensor, position: Tensor, mode: str = "bilinear") -> Tensor:
     """``images`` ``[N, K, C, H, W]`` at each `Landing.position`."""
@@ -107,10 +80,20 @@ def sample(images: Tensor, position: Tensor, mode: str = "bilinear") -> Tensor:
 
 
 def refine(position: Tensor, size: tuple[int, int]) -> Tensor:
-    """A `Landing.position` on a finer grid. Only its departure from the identity is interpolated, for the borders."""
+    """A `Landing.position` on a finer grid. It goes on in a straight line beyond the outermost pixels' centres."""
     if size_of(position) == size:
         return position
-    return resize(position - centres(size_of(position), position), size) + centres(size, position)
+    down, across = (_stretch(old, new, position) for old, new in zip(size_of(position), size, strict=True))
+    with full_precision(position):
+        return down @ position @ across.T
+
+
+def _stretch(old: int, new: int, like: Tensor) -> Tensor:
+    """The matrix ``[new, old]`` of linear interpolation."""
+    at = (torch.arange(new, dtype=like.dtype, device=like.device)[:, None] + 0.5) * (old / new) - 0.5
+    left = at.floor().clamp(0, max(old - 2, 0))
+    source, share = torch.arange(old, device=like.device) - left, (at - left) * (old > 1)
+    return (source == 0) * (1 - share) + (source == 1) * share
 
 
 def centres(size: tuple[int, int], like: Tensor) -> Tensor:

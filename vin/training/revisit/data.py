@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,14 +44,17 @@ class RevisitData(LightningDataModule):
             for name, source in settings.sources().items()
         }
 
-    def train_dataloader(self) -> DataLoader[Order | InputError]:
+    def train_dataloader(self) -> DataLoader[Order | InputError | int]:
         assert self.trainer is not None
-        orders = Orders(self.samplers, self.settings.seed, self.trainer.global_rank)
+        orders = Orders(self.samplers, self.settings.seed, self.trainer.global_rank, self.settings.warm_up.steps)
         reads = any(isinstance(sampler, ClipSampler) for sampler in self.samplers.values())
         steps = itertools.count(self.trainer.global_step)
         return DataLoader(orders, batch_size=None, sampler=steps, num_workers=self.settings.workers * reads)
 
-    def transfer_batch_to_device(self, batch: Order | InputError, device: torch.device, _: int = 0) -> Batch:
+    def transfer_batch_to_device(self, batch: Order | InputError | int, device: torch.device, _: int = 0) -> Any:
+        return batch if isinstance(batch, int) else self.batch(batch, device)
+
+    def batch(self, batch: Order | InputError, device: torch.device) -> Batch:
         if isinstance(batch, InputError):
             raise batch
         sampler, draws = self.samplers[batch.source], Draws(batch.count, batch.seed, "training")
@@ -60,21 +64,25 @@ class RevisitData(LightningDataModule):
             assert batch.clips is not None
             clips, has_odometry = batch.clips
             episode = disturb(clips.to(device), sampler.source.augment, draws, has_odometry.to(device))
+        episode = replace(episode, has_depth=False) if sampler.source.no_depth else episode
         return ask(batch.source, episode, sampler.source, draws)
 
     def example(self, source: str, device: torch.device | str = "cpu") -> Batch:
         """One walk from ``source``, the same every time."""
         order = _order(source, self.samplers[source], 1, self.settings.seed)
-        return self.transfer_batch_to_device(order, torch.device(device))
+        return self.batch(order, torch.device(device))
 
 
-class Orders(Dataset[Order | InputError]):
-    """Indexed by step."""
+class Orders(Dataset[Order | InputError | int]):
+    """Indexed by step. Those before the ``first`` need no walks, and get their own number."""
 
-    def __init__(self, samplers: dict[str, WorldSampler | ClipSampler], seed: int, rank: int) -> None:
-        self.samplers, self.seed, self.rank = samplers, seed, rank
+    def __init__(self, samplers: dict[str, WorldSampler | ClipSampler], seed: int, rank: int, first: int = 0) -> None:
+        self.samplers, self.seed, self.rank, self.first = samplers, seed, rank, first
 
-    def __getitem__(self, step: int) -> Order | InputError:
+    def __getitem__(self, step: int) -> Order | InputError | int:
+        return step if step < self.first else self.draw(step)
+
+    def draw(self, step: int) -> Order | InputError:
         shares = np.array([sampler.source.share for sampler in self.samplers.values()])
         rng = np.random.default_rng(step_seed(self.seed, step, 0, stream=1))
         name, sampler = list(self.samplers.items())[rng.choice(len(shares), p=shares / shares.sum())]

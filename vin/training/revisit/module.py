@@ -13,7 +13,7 @@ from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import check_fit
-from vin.memory import LearnedMemory, Memory, Step
+from vin.memory import LearnedMemory, Memory, Step, View
 from vin.memory.building import adapted, check_rebuilds, construct, from_config
 from vin.memory.classes import find_class
 from vin.memory.loading import FORMAT, VERSION, describe, open_memory
@@ -22,11 +22,13 @@ from vin.training.board import Board
 from vin.training.config import require
 from vin.training.experiment import Experiment
 from vin.training.revisit.data import RevisitData
+from vin.training.revisit.picture_loss import picture_terms
 from vin.training.revisit.pictures import map_figure, views_figure
 from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
 from vin.training.revisit.unroll import unroll
 from vin.training.revisit.validation import Validation
+from vin.training.revisit.warm_up import WarmUp, blender_of
 
 _log = logging.getLogger(__name__)
 
@@ -49,16 +51,45 @@ class RevisitExperiment(Experiment):
             _check_asks(data.samplers[name].source, episode, name)
         self.data, self.validation = data, Validation(data, episode.kind)
         self._auxiliary_names: set[str] = set()
+        self._warm_up: WarmUp | None = None
+        if data.settings.warm_up.steps:
+            blender_of(memory)
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
+    def on_train_start(self) -> None:
+        if self.global_step < self.settings.warm_up.steps:
+            first = self.model
+            if self.global_step:
+                example = self.data.example(next(iter(self.data.samplers))).episode
+                first = build_memory(self.settings, example, resumed=False)
+            assert isinstance(first, LearnedMemory)
+            self._warm_up = WarmUp(first, self.data, self.global_rank, self.device)
+        super().on_train_start()
+
+    def losses(self, batch: Batch | int) -> dict[str, Tensor]:
+        if isinstance(batch, int):
+            assert self._warm_up is not None and isinstance(self.model, LearnedMemory)
+            source, view, truth, revisit = self._warm_up.answer(self.model)
+            return self._look_ahead(source, self.model.appearance, view, truth, None, revisit)
+        self._warm_up = None
         settings, episode, step = self.settings.loss, batch.episode, self._answer(batch)
-        terms = dict(self.loss(episode.kind)(step.view, batch.true_appearance, batch.true_depth, batch.revisit).terms)
+        truths = batch.true_appearance, batch.true_depth if episode.has_depth else None, batch.revisit
+        terms = self._look_ahead(batch.source, episode.kind, step.view, *truths)
         if settings.pose_weight:
             error = pose_loss(step.poses, episode.world_from_camera, batch.after, episode.mask)
             terms["pose"] = settings.pose_weight * error
         self.record(**{f"revisit_share/{batch.source}": batch.revisit.float().mean()})
         self._auxiliary_names.update(step.losses)
         return terms | {f"memory/{name}": settings.auxiliary.get(name, 1.0) * x for name, x in step.losses.items()}
+
+    def _look_ahead(
+        self, source: str, kind: str, view: View, appearance: Tensor, depth: Tensor | None, revisit: Tensor
+    ) -> dict[str, Tensor]:
+        terms = dict(self.loss(kind)(view, appearance, depth, revisit).terms)
+        if self.settings.loss.sharp and kind == "rgb":
+            weight = torch.where(revisit, self.settings.loss.revisit_weight, 1.0)
+            pictures = (x.flatten(0, 1) for x in (view.appearance, appearance, weight))
+            terms |= picture_terms(*pictures, perceptual_weight=self.data.samplers[source].source.perceptual_weight)
+        return terms
 
     def loss(self, kind: str) -> RevisitLoss:
         weights = self.settings.loss
@@ -96,11 +127,11 @@ class RevisitExperiment(Experiment):
         return unroll(self.model, batch.episode.frames(), queries, self.settings.loss.truncate)
 
 
-def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
+def build_memory(settings: RevisitSettings, example: Episode, resumed: bool = True) -> Memory:
     """The memory that ``settings`` name. A fresh one's ``channels`` and ``appearance`` default to the data's."""
     wanted, named = settings.memory, not settings.resume  # a resumed run's settings come from its folder
     torch.manual_seed(settings.seed)
-    if saved := settings.checkpoint():
+    if resumed and (saved := settings.checkpoint()):
         return open_memory(saved, wanted.init_args, named=False)
     kind = find_class(wanted.class_path, Memory, named=named) if wanted.class_path else None
     if not wanted.start_from:

@@ -22,6 +22,8 @@ class Source:
         questions: Questions on each walk.
         lookahead: The least and most frames that a question looks ahead. By default 1 to a quarter of the walk.
         earliest: The share of a walk that passes before the first question.
+        perceptual_weight: On LPIPS, with ``loss.sharp``. It needs the extra of that name.
+        no_depth: Withhold the depth from the memory.
         window: A surface out of sight for this many frames counts as a revisit. By default an eighth of the walk.
     """
 
@@ -31,11 +33,14 @@ class Source:
     lookahead: tuple[int, int] | None = None
     earliest: float = 0.25
     window: int | None = None
+    perceptual_weight: float = 0.0
+    no_depth: bool = False
 
     def __post_init__(self) -> None:
         for name in ("share", "batch_size", "questions", "window"):
             value = getattr(self, name)
             require(value is None or value > 0, name, value, "a positive number")
+        require(self.perceptual_weight >= 0, "perceptual_weight", self.perceptual_weight, "0 or more")
         require(self.questions <= 10_000, "questions", self.questions, "at most 10,000")
         require(0 <= self.earliest < 1, "earliest", self.earliest, "a share of the walk, in [0, 1)")
         _check_pair("lookahead", self.lookahead or (1, 1), 1)
@@ -165,6 +170,7 @@ class LossSettings:
 
     Args:
         revisit_weight: How many times a revisit pixel counts.
+        sharp: For colour, count each view by the root of its error, and take half of that at the true exposure.
         depth_weight: By default one that suits the kind of appearance.
         uncertainty_weight: On the expected size of the error.
         pose_weight: On the motion that the memory believes, from each asked frame back to the earlier ones.
@@ -173,6 +179,7 @@ class LossSettings:
     """
 
     revisit_weight: float = 10.0
+    sharp: bool = False
     depth_weight: float | None = None
     uncertainty_weight: float = 0.05
     pose_weight: float = 0.0
@@ -183,6 +190,25 @@ class LossSettings:
         for name in ("revisit_weight", "depth_weight", "uncertainty_weight", "pose_weight"):
             require((getattr(self, name) or 0) >= 0, f"loss.{name}", getattr(self, name), "0 or more")
         require(self.truncate >= 1, "loss.truncate", self.truncate, "at least 1 frame")
+
+
+@dataclass
+class WarmUpSettings:
+    """The run's first steps train the blender and the retrieval alone, on reads that are prepared once.
+
+    Args:
+        steps: How many; 0 for none.
+        batches: The batches of walks whose reads are kept on the device, at about 1 MB a read of 64 x 64.
+        views: Windows of those reads in a step.
+    """
+
+    steps: int = 0
+    batches: int = 100
+    views: int = 8
+
+    def __post_init__(self) -> None:
+        for name, least in (("steps", 0), ("batches", 1), ("views", 1)):
+            require(getattr(self, name) >= least, f"warm_up.{name}", getattr(self, name), f"at least {least}")
 
 
 @dataclass
@@ -197,6 +223,7 @@ class RevisitSettings(RunSettings):
 
     memory: MemorySettings = field(default_factory=MemorySettings)
     loss: LossSettings = field(default_factory=LossSettings)
+    warm_up: WarmUpSettings = field(default_factory=WarmUpSettings)
     data: dict[str, Any] = field(default_factory=dict)
     workers: int = 0
     rivals: list[str] | None = None
