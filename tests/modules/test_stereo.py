@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import avg_pool2d, interpolate
 
 from vin.geometry import PinholeCamera, PoseTW, rigid
+from vin.modules.filters import box, resize
 from vin.modules.stereo import Estimate, Views, aggregation, choose_sources, fuse, sweep
-from vin.modules.stereo.filters import box, resize
 
 CAMERA = PinholeCamera.from_fov(1.2, 64, 48)
 TYPICAL = torch.tensor([0.4])

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vin.memory.learned.grids import Size, resize, size_of, strided
+from vin.memory.learned.grids import Size, size_of, strided
 from vin.memory.learned.register import equalise, exposure_gain, register, shares
 from vin.memory.learned.retrieve import CUES as RETRIEVAL_CUES
-from vin.memory.learned.warp import Sources, centres, refine, sample
+from vin.memory.learned.warp import Sources, centres
 from vin.modules.blender import Blender
+from vin.modules.filters import resize, sample, smooth
 
 _FLOWS, _GUIDES = 2, 3
-_CUES, _SHARED = 21 + RETRIEVAL_CUES, 12
+_CUES, _SHARED = 21 + RETRIEVAL_CUES, 11
 _FIRST_ERROR = 0.02
+_FIRST_HEED = 0.05  # of the encoder's features, which mean nothing until it has been trained
 
 
 def guides(appearance: Tensor, is_colour: bool) -> Tensor:
@@ -26,13 +28,6 @@ def guides(appearance: Tensor, is_colour: bool) -> Tensor:
     mixed = (mixture @ appearance.flatten(3)).unflatten(3, size_of(appearance))
     mixed = mixed - mixed[:, :1].mean((3, 4), keepdim=True)
     return 0.5 + 0.15 * mixed / (mixed[:, :1].square().mean((2, 3, 4), keepdim=True) + 1e-12).sqrt()
-
-
-def smooth(images: Tensor) -> Tensor:
-    """The binomial blur of ``[..., H, W]``."""
-    padded = pad(images.reshape(1, -1, *size_of(images)), (1, 1, 1, 1), "replicate")
-    padded = (padded[..., :-2] + padded[..., 2:]).add(padded[..., 1:-1], alpha=2)
-    return (padded[..., :-2, :] + padded[..., 2:, :]).add(padded[..., 1:-1, :], alpha=2).div(16).view_as(images)
 
 
 def prepare(
@@ -98,7 +93,11 @@ def prepare(
         cues = torch.cat([pad(torch.cat(own, 2), (0, 0, 0, 0, 0, 0, 0, 1)), *common], 2)
         mosaic = mosaic[:, 0]
         detail = (mosaic - smooth(mosaic)).mean(1, keepdim=True)
-        shared = [3 * (mosaic - 0.5), (30 * detail).asinh(), (30 * spread).log1p(), (20 * steps).asinh(), facing[:, -1]]
+        # Hue is left out, or a few training scenes would be learned by heart.
+        tone = torch.cat(
+            [mosaic.mean(1, keepdim=True) - 0.5, mosaic.amax(1, keepdim=True) - mosaic.amin(1, keepdim=True)], 1
+        )
+        shared = [3 * tone, (30 * detail).asinh(), (30 * spread).log1p(), (20 * steps).asinh(), facing[:, -1]]
         shared += [shown[:, 0], coverage, centres(size, position)[1].expand_as(coverage), radius.expand_as(coverage)]
         confirmed = (visible * measured / (1 + (behind / 0.1).square())).amax(1)
     return {
@@ -149,13 +148,15 @@ class PictureBlender(nn.Module):
         of_view = torch.cat([pad(drawn["retrieval"], (0, 0, 0, 1)) / 3, log_prob.clamp_min(-12)[..., None] / 4], -1)
         of_view = of_view[..., None, None].expand(-1, -1, -1, *size_of(visible))
         cues = torch.cat([drawn["cues"], of_view, log_prior.clamp_min(-12)[:, :, None] / 4], 2)
-        verdict = self.blender(cues, torch.cat([drawn["shared"], drawn["learned"]], 1), log_prior)
+        verdict = self.blender(cues, torch.cat([drawn["shared"], _FIRST_HEED * drawn["learned"]], 1), log_prior)
         stretch, brightness, undone, vote = verdict.each.split([_FLOWS, 1, 1, 1], 2)
         doubt, sharpness, gain, offset = verdict.overall.split(self.corrections, 1)
 
         position = drawn["position"] + ((1 + stretch[:, :count, :, None]) * drawn["flows"]).sum(2)
         warped = sample(
-            drawn["pictures"], refine(position, size), "bilinear" if self.appearance == "labels" else "bicubic"
+            drawn["pictures"],
+            resize(position, size, "linear"),
+            "bilinear" if self.appearance == "labels" else "bicubic",
         )
         weight, log_gain = verdict.weight[:, :, None], drawn["log_gain"]
         if self.appearance == "rgb":
@@ -175,5 +176,5 @@ class PictureBlender(nn.Module):
 def _bands(picture: Tensor) -> Tensor:
     """What ever wider blurs take away from ``picture`` ``[N, C, H, W]``, as ``[N, 3, C, H, W]``."""
     size, blurred = size_of(picture), [picture, smooth(picture)]
-    blurred += [resize(smooth(resize(blurred[1], strided(size, stride))), size) for stride in (2, 8)]
+    blurred += [resize(smooth(blurred[1], strided(size, stride)), size) for stride in (2, 8)]
     return -torch.stack(blurred, 1).diff(dim=1)

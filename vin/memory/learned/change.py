@@ -12,8 +12,9 @@ from torch.nn.functional import max_pool2d
 
 from vin.geometry import Camera, PoseTW
 from vin.geometry.z_buffer import find_pixels
-from vin.memory.learned.grids import Size, resize, resize_depth, size_of
+from vin.memory.learned.grids import Size, resize_depth, size_of
 from vin.memory.learned.keyframes import Keyframes, cameras_of
+from vin.modules.filters import resize
 from vin.modules.table import Table
 
 _THROUGH = 0.15  # of a point's depth, by which a ray must pass it

@@ -11,11 +11,12 @@ from vin.geometry import Camera, PinholeCamera, yaw_pose
 from vin.geometry.solver import full_precision
 from vin.memory.learned.change import thumbnails
 from vin.memory.learned.chunk import carry, level
-from vin.memory.learned.grids import Size, at_most, resize, resize_depth, size_of, strided, working_size
+from vin.memory.learned.grids import Size, at_most, resize_depth, size_of, strided, working_size
 from vin.memory.learned.settings import EncodeSettings
 from vin.memory.records import Frames, check_shape
 from vin.memory.state import MemoryState
 from vin.modules.encoder import FeatureEncoder
+from vin.modules.filters import resize
 from vin.modules.flying_pixels import land_flying_pixels
 from vin.modules.surface import estimate_surface, guess_missing
 from vin.modules.surface_head import SurfaceHead

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import Camera, PinholeCamera, PoseTW
-from vin.geometry.z_buffer import clearance, view_planes
+from vin.geometry.z_buffer import clearance, view_planes, z_buffer
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.spheres import CUES, describe, meet, pool, weigh
 from vin.memory.records import View
@@ -69,16 +69,21 @@ def splat_cells(
         distance = torch.cdist(map_from_target.t, cells["position"])
         pixels = cells["size"][:, None] / (distance * pixel_angle(camera, distance))
         known, measured = known & (pixels < 2 * _COARSE), measured & (pixels < _COARSE)
+        layers = torch.cat([known & measured & facing(cells, map_from_target), known & ~measured], 1)
     twice = torch.arange(2 * views, device=known.device).expand(len(known), -1) % views
+    camera, map_from_target = camera.take(twice), map_from_target.take(twice)
+    # A map has many cells behind each pixel, and drawing the nearest alone is several times as fast.
+    nearest = z_buffer(cells["position"], camera, map_from_target, layers).index.flatten(2)
+    layers = pad(torch.zeros_like(layers), (1, 0)).scatter_(2, nearest + 1, True)[..., 1:]
     drawn = splat(
         cells["position"],
         cells["features"],
-        camera.take(twice),
-        map_from_target.take(twice),
+        camera,
+        map_from_target,
         opacity=0.8,
         radius=_TIGHT * cells["size"],
         softness=softness,
-        mask=torch.cat([known & measured & facing(cells, map_from_target), known & ~measured], 1),
+        mask=layers,
     )
     coverage = drawn.coverage[:, :, None]
     front, back = torch.cat([drawn.features, coverage / _depth(drawn)[:, :, None], coverage], 2).split(views, 1)

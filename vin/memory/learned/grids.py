@@ -3,7 +3,6 @@
 import math
 from typing import TypeAlias
 
-import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -39,18 +38,6 @@ def like(shape: Size, pixels: Size) -> Size:
         return 1, pixels[1]
     scale = math.sqrt(pixels[0] * pixels[1] / (shape[0] * shape[1]))
     return max(round(shape[0] * scale), 1), max(round(shape[1] * scale), 1)
-
-
-def resize(images: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
-    """``images`` ``[..., H, W]`` on another grid over the same field of view, without aliasing."""
-    (height, width), leading = size_of(images), images.shape[:-2]
-    if (height, width) == size or images.numel() == 0:
-        return images.reshape(*leading, *size)
-    planes = images.reshape(1, -1, height, width)
-    if height % size[0] == 0 and width % size[1] == 0:
-        return torch.nn.functional.avg_pool2d(planes, (height // size[0], width // size[1])).view(*leading, *size)
-    shrinks = size[0] < height or size[1] < width
-    return interpolate(planes, size, mode=mode, antialias=shrinks).reshape(*leading, *size)
 
 
 def resize_depth(depth: Tensor, size: Size) -> Tensor:

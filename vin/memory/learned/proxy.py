@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from vin.geometry.z_buffer import find_pixels
-from vin.memory.learned.grids import resize
 from vin.memory.learned.warp import Sources
+from vin.modules.filters import resize
 from vin.modules.unet import fill_holes
 
 _SAME_SURFACE, _CONFIRMING = 0.12, 0.05  # of the depth

@@ -11,14 +11,15 @@ from vin.memory.learned.blend import PictureBlender, prepare
 from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.change import freshness
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
-from vin.memory.learned.grids import Size, like, resize, resize_depth, size_of, working_size
 from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
+from vin.memory.learned.grids import Size, like, resize_depth, size_of, working_size
 from vin.memory.learned.proxy import proxy_depth
 from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
 from vin.memory.learned.settings import ReadSettings
-from vin.memory.learned.warp import Sources, refine, sample
+from vin.memory.learned.warp import Sources
 from vin.memory.records import Context, View, check_shape
+from vin.modules.filters import resize, sample
 from vin.modules.table import Table, align, take_rows
 
 
@@ -131,7 +132,7 @@ class Reader(SceneDecoder):
         )
         landing = sources.land(inverse_depth)
         visible = sources.sight(landing, inverse_depth).visible[:, :count, 0]
-        position = refine(landing.position[:, :count], max(size, like(size, scene.keyframes.size("picture"))))
+        position = resize(landing.position[:, :count], max(size, like(size, scene.keyframes.size("picture"))), "linear")
         inside = (position.abs().amax(2, keepdim=True) <= 1) & retrieved.mask[:, :count, None, None, None]
         warped = sample(rows["picture"][:, :count], position, "bicubic" if self.is_colour else "bilinear") * inside
         exists = retrieved.mask[:, :count]

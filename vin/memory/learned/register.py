@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.memory.learned.grids import resize, size_of, strided
-from vin.memory.learned.warp import Landing, Sight, Sources, sample
+from vin.memory.learned.grids import size_of, strided
+from vin.memory.learned.warp import Landing, Sight, Sources
 from vin.modules.constants import constant
+from vin.modules.filters import resize, sample, smooth
 
 _DEPTH_WINDOWS, _FLOW_WINDOWS = (4, 2), (16, 4)  # pixels, in each step
 _DEPTH_DAMPING, _FLOW_DAMPING = 3e-4, 2e-4
@@ -87,9 +88,7 @@ def _with_slopes(grey: Tensor) -> Tensor:
 
 def _windows(images: Tensor, side: int) -> Tensor:
     """Means over overlapping windows that lie ``side`` pixels apart."""
-    coarse = pad(resize(images, strided(size_of(images), side)), (1, 1, 1, 1, 0, 0), "replicate")
-    coarse = (coarse[..., :-2] + coarse[..., 2:]).add_(coarse[..., 1:-1], alpha=2)
-    return (coarse[..., :-2, :] + coarse[..., 2:, :]).add_(coarse[..., 1:-1, :], alpha=2).div_(16)
+    return smooth(images, strided(size_of(images), side))
 
 
 def _misfit(grey: Tensor, weight: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from vin.geometry import Camera, PoseTW
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.change import freshness
-from vin.memory.learned.grids import at_most, resize, size_of
+from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import cameras_of
+from vin.modules.filters import resize
 from vin.modules.place_compatibility import PlaceCompatibility
 from vin.modules.table import Table
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from vin.geometry import Camera, PoseTW
-from vin.geometry.solver import full_precision
 from vin.memory.learned.grids import size_of
 from vin.modules.constants import constant
+from vin.modules.filters import sample
 
 _HIDDEN = 0.08  # of the depth, at which a keyframe half sees a point behind what it measured
 _UNMEASURED = 0.3  # how well it sees one where it measured nothing
@@ -69,31 +68,6 @@ class Sources:
         margin = ((1 - landing.position.abs()) * half / _BORDER + 0.5).clamp(0, 1)
         inside = margin[:, :, :1] * margin[:, :, 1:] * (20 * landing.ratio - 1).clamp(0, 1)
         return Sight(inside * fresh * unhidden * (_UNMEASURED + (1 - _UNMEASURED) * measured), behind, measured)
-
-
-def sample(images: Tensor, position: Tensor, mode: str = "bilinear") -> Tensor:
-    """``images`` ``[N, K, C, H, W]`` at each `Landing.position`."""
-    if images.shape[2] == 0:
-        return images.new_zeros(*images.shape[:3], *size_of(position))
-    grid = position.flatten(0, 1).movedim(1, -1)
-    return grid_sample(images.flatten(0, 1).to(grid), grid, mode, "border", False).unflatten(0, images.shape[:2])
-
-
-def refine(position: Tensor, size: tuple[int, int]) -> Tensor:
-    """A `Landing.position` on a finer grid. It goes on in a straight line beyond the outermost pixels' centres."""
-    if size_of(position) == size:
-        return position
-    down, across = (_stretch(old, new, position) for old, new in zip(size_of(position), size, strict=True))
-    with full_precision(position):
-        return down @ position @ across.T
-
-
-def _stretch(old: int, new: int, like: Tensor) -> Tensor:
-    """The matrix ``[new, old]`` of linear interpolation."""
-    at = (torch.arange(new, dtype=like.dtype, device=like.device)[:, None] + 0.5) * (old / new) - 0.5
-    left = at.floor().clamp(0, max(old - 2, 0))
-    source, share = torch.arange(old, device=like.device) - left, (at - left) * (old > 1)
-    return (source == 0) * (1 - share) + (source == 1) * share
 
 
 def centres(size: tuple[int, int], like: Tensor) -> Tensor:

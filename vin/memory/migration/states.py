@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from vin.memory.learned.change import thumbnails
-from vin.memory.learned.grids import at_most, resize, size_of
+from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.odometry import Belief
 from vin.memory.learned.settings import EncodeSettings
 from vin.memory.state import MemoryState
+from vin.modules.filters import resize
 from vin.modules.table import Table
 
 UNNUMBERED = -2  # the frame of a picture that was stored without its number

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vin.geometry.cameras import Projection
 from vin.geometry.z_buffer import find_pixels
-from vin.modules.stereo.filters import box
+from vin.modules.filters import box
 from vin.modules.stereo.sweep import Estimate
 from vin.modules.stereo.views import Views
 from vin.modules.unet import fill_holes

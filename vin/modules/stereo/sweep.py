@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
 from vin.modules.constants import constant
+from vin.modules.filters import box, resize
 from vin.modules.stereo.aggregation import STEP, aggregate
-from vin.modules.stereo.filters import box, resize
 from vin.modules.stereo.views import Views
 
 # Planes lie evenly in log(inverse depth + KNEE), from infinity to a fifth of the typical depth.
