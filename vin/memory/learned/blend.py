@@ -59,7 +59,7 @@ def prepare(
         crispness = smooth((grey - smooth(grey)).abs())
         seen, crispness = sample(torch.cat([guide[:, :count], crispness], 2), position + found.flows.sum(2)).split(3, 2)
         weight, cells = shares(prior, visible), resize(guide[:, count:], size)
-        gain = equalise(seen, weight, visible) if is_colour else torch.ones_like(seen[..., :1, :1])
+        gain = equalise(seen, weight, found.sight.confirmed) if is_colour else torch.ones_like(seen[..., :1, :1])
         shown = visible.amax(1, keepdim=True)
         mosaic = (weight * seen * gain).sum(1, keepdim=True)
         cells_gain = exposure_gain(cells, mosaic, shown * coverage[:, None]) if is_colour else gain[:, :1]
@@ -99,7 +99,7 @@ def prepare(
         )
         shared = [3 * tone, (30 * detail).asinh(), (30 * spread).log1p(), (20 * steps).asinh(), facing[:, -1]]
         shared += [shown[:, 0], coverage, centres(size, position)[1].expand_as(coverage), radius.expand_as(coverage)]
-        confirmed = (visible * measured / (1 + (behind / 0.1).square())).amax(1)
+        confirmed = (found.sight.confirmed * measured).amax(1)
     return {
         "pictures": pictures,
         "fused": resize(fused, size),

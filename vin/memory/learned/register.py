@@ -17,6 +17,7 @@ from vin.modules.filters import resize, sample, smooth
 
 _DEPTH_WINDOWS, _FLOW_WINDOWS = (4, 2), (16, 4)  # pixels, in each step
 _DEPTH_DAMPING, _FLOW_DAMPING = 3e-4, 2e-4
+_LEAST_OVERLAP = 0.01  # of the view, from which a gain is half believed
 _OUTLYING = 0.05  # of the brightness
 _GAIN_PRIOR = 0.002  # of a view's total brightness; it steadies a keyframe that shows little
 
@@ -41,7 +42,7 @@ def equalise(pictures: Tensor, weight: Tensor, visible: Tensor) -> Tensor:
     means, share = means.clamp_min(0) + _GAIN_PRIOR / 4, weight.mean((2, 3, 4))
     links = (shared @ shared.mT / shared.shape[2])[:, None]
     pull = (links * (means.mT / means).log()).sum(3, keepdim=True)
-    system = torch.diag_embed(links.sum(3) + 1e-3) - links
+    system = torch.diag_embed(links.sum(3) + _LEAST_OVERLAP) - links
     log_gain = torch.linalg.solve_ex(system.expand(-1, means.shape[1], count, count), pull).result[..., 0].mT
     log_gain = log_gain - (share[..., None] * log_gain).sum(1, keepdim=True) / share.sum(1)[:, None, None].clamp_min(
         1e-6
@@ -62,7 +63,7 @@ def register(sources: Sources, grey: Tensor, prior: Tensor, inverse_depth: Tenso
     with torch.no_grad():
         weight, images = shares(prior, sight.visible), _with_slopes(grey)
         if exposed:
-            images = images * equalise(sample(grey, landing.position), weight, sight.visible)
+            images = images * equalise(sample(grey, landing.position), weight, sight.confirmed)
         pixel = constant((2 / grey.shape[4], 2 / grey.shape[3]), grey)[:, None, None]
         # Pixels of a keyframe by which a point moves, for each unit of the log of its inverse depth.
         epipolar = (sources.land(1.01 * inverse_depth).position - landing.position) * (100 / pixel)

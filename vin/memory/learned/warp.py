@@ -33,6 +33,11 @@ class Sight(NamedTuple):
     behind: Tensor  # how far the point lies behind what the keyframe measured, as a share of its depth
     measured: Tensor  # whether it measured anything there
 
+    @property
+    def confirmed(self) -> Tensor:
+        """How far each keyframe shows the point itself, and not just its direction."""
+        return self.visible / (1 + (self.behind / _HIDDEN).square().square())
+
 
 @dataclass(frozen=True, eq=False)
 class Sources:
