@@ -5,9 +5,10 @@ from torch import Tensor
 
 from vin.geometry import Camera, PoseTW
 from vin.memory.learned.committed import Committed
-from vin.memory.learned.grids import resize, size_of
+from vin.memory.learned.grids import size_of
 from vin.memory.learned.pool import Effort, Pool
 from vin.memory.learned.scale import USUAL_DEPTH
+from vin.modules.filters import resize
 from vin.modules.stereo import Estimate
 from vin.modules.stereo.fusion import FARTHEST
 from vin.modules.surface import guess_noise

@@ -11,8 +11,8 @@ from vin.memory.learned.blend import PictureBlender, prepare
 from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.change import freshness
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
-from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
 from vin.memory.learned.grids import Size, like, resize_depth, size_of, working_size
+from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
 from vin.memory.learned.proxy import proxy_depth
 from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
