@@ -81,6 +81,9 @@ MISTAKES = {
     "it is a reflection": lambda x: posed(x, lambda m: m * torch.tensor([1, -1, 1, 1])),
     "5e\\+06 m as float32, which rounds them to 0.5 m": lambda x: posed(x, lambda m: shifted(m, 5e6)),
     "as bfloat16": lambda x: posed(x, lambda m: shifted(m, 20).bfloat16())[:, 1:].to("cpu"),
+    "saved camera-from-world": lambda x: posed(x, torch.linalg.inv),
+    "OpenGL's camera axes": lambda x: posed(x, lambda m: m * torch.tensor([1, -1, -1, 1])),
+    "in millimetres": lambda x: posed(x, lambda m: PoseTW.from_Rt(m[..., :3, :3], 1000 * m[..., :3, 3])),
     "positive fx and fy": lambda x: filmed(x, lambda k: k * torch.tensor([1, -1, 1])),
     "they need the form": lambda x: filmed(x, lambda k: k.mT),
     "do not fit images of 16 x 12": lambda x: filmed(x, lambda k: k * torch.tensor([[4], [4], [1]])),
@@ -95,6 +98,16 @@ def test_a_mistake_is_refused_by_its_cause_unless_it_is_masked(walk, cause):
     with pytest.raises(InputError, match=cause):
         memory(frames)
     assert not memory(frames.replace(mask=~frames.mask)).state.frames_seen.any()
+
+
+def test_inverted_poses_are_refused_in_a_stream_and_in_a_memorys_later_walks():
+    frames = fresh_rooms(1, 0, PictureWalk(frames=40, width=32, height=24, noise=2), stream="validation").frames()
+    memory, state, inverted = load_memory("window"), None, posed(frames, torch.linalg.inv)
+    memory(frames)
+    with pytest.raises(InputError, match="camera-from-world"):
+        for time in range(40):
+            state = memory.observe(state, inverted[:, time : time + 1])
+    memory(inverted.replace(check=False))
 
 
 def test_a_mistake_in_a_question_is_refused(walk, queries):

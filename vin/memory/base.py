@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, PoseLike, PoseTW, as_pose
 from vin.memory.checks import check_fits, check_values, maker
+from vin.memory.pose_check import check_poses_explain_depth
 from vin.memory.records import Context, Frames, Queries, View, check_shape
 from vin.memory.state import Contents, MemoryState
 from vin.modules.configurable import Configurable
@@ -141,6 +142,7 @@ def checked_call(
     check_fits(memory, frames, queries, state)
     frames, queries, is_sound = check_values(memory, frames, queries, is_new=state is None)
     frames = _suited(frames.cleaned(), memory)
+    check_poses_explain_depth(memory, frames, is_new=state is None)
     state = _empty_state(frames) if state is None else state
     frames_before, cameras = _history(frames, state)
     after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)

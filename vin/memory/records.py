@@ -71,7 +71,7 @@ class Frames:
         time_s: ``[B, T]``.
         colour: ``[B, T, 3, H'', W'']``, RGB in ``[0, 1]``, where the appearance is something else, such as latents.
         check: Let a memory refuse what is possible but far more often a mistake: colour well outside ``[0, 1]``,
-            depth in another unit, or intrinsics of images of another size.
+            depth in another unit, intrinsics of images of another size, or poses in another convention.
     """
 
     def __init__(

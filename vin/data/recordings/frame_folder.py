@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from vin.data.recordings.images import IMAGE_SUFFIXES, ImageFiles
-from vin.data.recordings.intrinsics import as_matrix, check_layout, fractions, frame_cameras, stated_intrinsics
+from vin.data.recordings.intrinsics import as_matrix, check_layout, frame_cameras, stated_intrinsics
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.poses import made_rigid
 from vin.data.recordings.source import ColourCamera, Source
 from vin.data.recordings.text import read_table
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
+from vin.geometry.agreement import fractions
 
 _UNITS_PER_METRE = 1000.0
 _OFF_CENTRE = 0.15  # of the colour image: the depth's axis lies nearer than this to its own

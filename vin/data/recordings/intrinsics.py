@@ -36,11 +36,6 @@ def frame_cameras(matrices: np.ndarray, count: int, grids: Sequence[Size], name:
     return PinholeCamera(torch.from_numpy(matrices).expand(count, 3, 3), grid[0], grid[1]).resized(*grids[0])
 
 
-def fractions(camera: PinholeCamera) -> np.ndarray:
-    """``fx, fy, cx, cy`` ``[..., 4]`` as fractions of the image's width and height, from its corner."""
-    return camera.resized(1, 1).intrinsics.numpy()[..., [0, 1, 0, 1], [0, 1, 2, 2]] + [0, 0, 0.5, 0.5]
-
-
 def from_fractions(views: np.ndarray, size: Size, name: str | Path) -> PinholeCamera:
     """From ``fx, fy, cx, cy`` ``[T, 4]`` as fractions of the image's width and height, counted from its corner."""
     with np.errstate(all="ignore"):

@@ -3,29 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 
-from vin.data.recordings.agreement import Sample, Score, fit_factor
 from vin.data.recordings.intrinsics import as_matrix
 from vin.data.recordings.options import ReadOptions
-from vin.data.recordings.poses import OPENGL, as_matrices
 from vin.data.recordings.recording import Recording
 from vin.data.recordings.rectifier import as_z
 from vin.data.recordings.source import Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
+from vin.geometry.agreement import Sample, fit_factor
+from vin.geometry.readings import CLEAR_GAIN, Reading, beats, pose_mistakes, read_as
 from vin.geometry.validity import MEDIAN_DEPTH_M, fits_its_images
 
 USUAL_DEPTH_M = 2.5
 
 # In logs of error ratios. Fitting the scale or the focal length of a sound recording gains 0.02 at most.
-_CLEAR_GAIN, _HINT = 0.08, 0.03
+_HINT = 0.03
 _TOLERANCE = 0.07  # of a scale or a focal length: odometers and factory calibrations are off by as much
-_SOUND, _EXPLAINED = 0.025, 0.1  # relative errors: what good sensors give, and the most that a mended reading may leave
+_SOUND = 0.025  # the relative error that good sensors give
 _JITTER, _MOST_JITTER = 8, 0.03  # what errors in poses can mimic: so many times the error left, and a share of depth
 _SEEN_THROUGH = 0.4  # the share of a frame that people walking past do not reach
 _OFF_CENTRE = 0.08  # of the image, for a principal point
@@ -36,33 +34,6 @@ _LENGTHS = {1e-3: "millimetres", 1e-2: "centimetres", 0.0254: "inches", 0.3048: 
 _RAY_ADVICE = "the depth is the distance along each ray, not z; set --depth_kind ray"
 _INVERSE_ADVICE = "the depth is stored as its inverse; set --depth_kind inverse"
 _OVERRULE = " (--no_check reads it as it is)"
-
-
-class _Reading(NamedTuple):
-    advice: list[str]  # one clause for each mistake that it undoes
-    sample: Sample
-    score: Score
-    scale: float = 1.0  # what the positions were multiplied by
-
-
-def _pose_mistakes(poses: np.ndarray, is_opengl: bool) -> dict[str, np.ndarray]:
-    (ours, other), axes = (
-        ("OpenGL", "OpenCV") if is_opengl else ("OpenCV", "OpenGL"),
-        OPENGL if is_opengl else np.eye(4),
-    )
-    stored = poses @ axes
-    inverse, misread = np.linalg.inv(stored), Rotation.from_matrix(stored[:, :3, :3]).as_quat()
-    mended = {
-        "the poses were saved camera-from-world; invert them to world-from-camera": inverse,
-        f"the poses use {other}'s camera axes, not {ours}'s; negate their columns 2 and 3": stored @ OPENGL,
-        f"the poses were saved camera-from-world, in {other}'s axes; invert them, then negate columns 2 and 3": (
-            inverse @ OPENGL
-        ),
-        "the quaternions were saved as w x y z; save them as x y z w": as_matrices(
-            Rotation.from_quat(np.roll(misread, -1, 1)).as_matrix(), stored[:, :3, 3]
-        ),
-    }
-    return {advice: poses @ axes for advice, poses in mended.items()}
 
 
 def _intrinsics_advice(cause: str, views: np.ndarray, size: tuple[int, int]) -> str:
@@ -82,37 +53,23 @@ def _resized(views: np.ndarray, size: tuple[int, int]) -> tuple[str, np.ndarray]
     return _intrinsics_advice(cause, views / np.tile(stated, 2), size), views / np.tile(stated, 2)
 
 
-def _read_as(advice: list[str], sample: Sample, scale: float = 1.0) -> _Reading:
-    return _Reading(advice, sample.scaled(scale), sample.scaled(scale).score(), scale)
-
-
-def _with_fitted_scale(reading: _Reading) -> _Reading:
+def _with_fitted_scale(reading: Reading) -> Reading:
     scale = fit_factor(lambda factor: reading.sample.scaled(factor).score().total, 14)
-    return _read_as(reading.advice, reading.sample, scale)
+    return read_as(reading.advice, reading.sample, scale)
 
 
 def _fitted_zoom(sample: Sample) -> float:
     return fit_factor(lambda factor: sample.zoomed(factor).score().total, 2, 0.25)
 
 
-def _is_beyond_jitter(reading: _Reading) -> bool:
+def _is_beyond_jitter(reading: Reading) -> bool:
     """Whether its scale moves the cameras by more than poses of its quality are off anyway."""
     parallax = reading.sample.baseline * abs(1 - 1 / reading.scale) / reading.sample.median_depth
     return abs(np.log(reading.scale)) > _TOLERANCE and parallax > min(_JITTER * reading.score.error, _MOST_JITTER)
 
 
-def _beats(reading: _Reading, stated: _Reading, gain: float = _CLEAR_GAIN) -> bool:
-    """It must also beat standing still, or depth that never changes, as down a corridor, would convict any pose."""
-    if reading.score.gain_over(stated.score) < gain or reading.score.error > _EXPLAINED:
-        return False
-    poses = reading.sample.poses
-    rivals = [replace(reading.sample, poses=poses[[0] * len(poses)])]
-    rivals += [reading.sample.scaled(0)] if reading.scale != 1 else []
-    return all(reading.score.gain_over(rival.score()) > gain for rival in rivals)
-
-
 def _mistakes(sample: Sample, source: Source, options: ReadOptions) -> Iterator[tuple[str, Sample]]:
-    for advice, poses in _pose_mistakes(sample.poses, source.is_opengl).items():
+    for advice, poses in pose_mistakes(sample.poses, source.is_opengl).items():
         yield advice, replace(sample, poses=poses)
     if options.depth_kind == "z":
         yield _RAY_ADVICE, replace(sample, depth=as_z(sample.depth, "ray", sample.views))
@@ -125,27 +82,27 @@ def _mistakes(sample: Sample, source: Source, options: ReadOptions) -> Iterator[
         yield _intrinsics_advice(cause, views, source.size), replace(sample, views=views)
 
 
-def _best_reading(stated: _Reading, source: Source, options: ReadOptions) -> _Reading:
+def _best_reading(stated: Reading, source: Source, options: ReadOptions) -> Reading:
     """The reading that fits best, where each further mistake has to earn its place."""
     sample = stated.sample
-    single = [_read_as([advice], mended) for advice, mended in _mistakes(sample, source, options)]
+    single = [read_as([advice], mended) for advice, mended in _mistakes(sample, source, options)]
     rescaled = _with_fitted_scale(stated)
     scores = [*(reading.score for reading in (rescaled, *single)), *(sample.zoomed(x).score() for x in (0.88, 1.14))]
     if stated.score.error < _SOUND and all(score.gain_over(stated.score) < _HINT for score in scores):
         return stated
     for zoom in {_fitted_zoom(reading.sample) for reading in (stated, rescaled)}:
         cause = f"the focal length is {zoom:.2f} times the stated one"
-        zoomed = _read_as([_intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)], sample.zoomed(zoom))
+        zoomed = read_as([_intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)], sample.zoomed(zoom))
         is_beyond_jitter = abs(np.log(zoom)) > _TOLERANCE + _JITTER * zoomed.score.error
-        single += [zoomed] if is_beyond_jitter and _beats(zoomed, stated, 2 * _CLEAR_GAIN) else []
+        single += [zoomed] if is_beyond_jitter and beats(zoomed, stated, 2 * CLEAR_GAIN) else []
     best = stated
     for readings in ([rescaled, *single], map(_with_fitted_scale, single)):
         ranked = sorted(readings, key=lambda reading: round(reading.score.total, 2))
-        best = next((reading for reading in ranked if _beats(reading, best)), best)
+        best = next((reading for reading in ranked if beats(reading, best)), best)
     return best
 
 
-def _scale_advice(reading: _Reading, units: float, is_inverse: bool) -> str:
+def _scale_advice(reading: Reading, units: float, is_inverse: bool) -> str:
     """The depth or the positions are in another unit. The one is blamed that leaves a likelier scene."""
     precision = min(0.01 + 3 * reading.score.error, 0.04)
     reading = reading._replace(scale=reading.scale * reading.sample.refined_scale())
@@ -172,7 +129,7 @@ def _check_without_motion(recording: Recording, sample: Sample, options: ReadOpt
         advice, views = _resized(sample.views, source.size)
         findings.append(("the principal point is far off centre", advice, replace(sample, views=views)))
     flattened = replace(sample, depth=as_z(sample.depth, "ray", sample.views))
-    if options.depth_kind == "z" and sample.bend() - flattened.bend() > _CLEAR_GAIN:
+    if options.depth_kind == "z" and sample.bend() - flattened.bend() > CLEAR_GAIN:
         findings.append(("flat surfaces bulge", _RAY_ADVICE, flattened))
     for finding, advice, mended in findings:
         if not recording.has_poses or sample.score().gain_over(mended.score()) < _HINT:
@@ -223,11 +180,11 @@ def find_scales(recording: Recording, sample: Sample) -> tuple[float, float]:
 
     The depth is taken at its word unless no scene is of that size.
     """
-    median, stated = _median_depth(recording, sample.depth), _read_as([], sample)
+    median, stated = _median_depth(recording, sample.depth), read_as([], sample)
     # Searching from a baseline of a tenth of the depth makes the result the same in any unit.
     start = 0.1 * median / sample.baseline if sample.baseline > 1e-20 else 1.0
-    fitted = _with_fitted_scale(_read_as([], sample, start))
-    scale = start * fitted.scale * fitted.sample.refined_scale() if _beats(fitted, stated, _HINT) else 1.0
+    fitted = _with_fitted_scale(read_as([], sample, start))
+    scale = start * fitted.scale * fitted.sample.refined_scale() if beats(fitted, stated, _HINT) else 1.0
     scale = 1.0 if abs(scale - 1) < 0.02 else scale
     resize = 1.0 if MEDIAN_DEPTH_M[0] <= median <= MEDIAN_DEPTH_M[1] else USUAL_DEPTH_M / median
     return scale * resize, resize
@@ -240,7 +197,7 @@ def check_pictures(recording: Recording, sample: Sample, options: ReadOptions) -
         return _check_without_motion(recording, sample, options)
     median = _median_depth(recording, sample.depth)
     if recording.has_poses:
-        stated = _read_as([], sample)
+        stated = read_as([], sample)
         best = _best_reading(stated, recording.source, options)
         advice = list(best.advice)
         if recording.source.is_metric and _is_beyond_jitter(best):

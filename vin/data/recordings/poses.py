@@ -8,14 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from vin.errors import InputError
 from vin.geometry import validity
-
-OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # a pose times this has OpenCV's camera axes in place of OpenGL's, or back
-
-
-def as_matrices(rotations: np.ndarray, translations: np.ndarray) -> np.ndarray:
-    poses = np.tile(np.eye(4), (len(rotations), 1, 1))
-    poses[:, :3, :3], poses[:, :3, 3] = rotations, translations
-    return poses
+from vin.geometry.readings import as_matrices
 
 
 def inverted(poses: np.ndarray) -> np.ndarray:

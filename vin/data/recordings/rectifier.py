@@ -7,30 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vin.data.recordings.intrinsics import fractions
 from vin.data.recordings.lenses import Lens, filling_zoom, opencv_lens
 from vin.data.recordings.options import DepthKind, ReadOptions
-from vin.data.recordings.resample import (
-    Places,
-    average_colour,
-    pixel_centres,
-    sample_colour,
-    sample_depth,
-    sample_nearest,
-)
+from vin.data.recordings.resample import Places, average_colour, sample_colour, sample_depth, sample_nearest
 from vin.data.recordings.source import ColourCamera, Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
+from vin.geometry.agreement import directions, fractions, pixel_centres
 
 Shape = tuple[int, int]  # height, width
 
 _HIDDEN = 1.1  # a surface this many times as far as another in its colour pixel lies behind that
-
-
-def directions(view: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """``x / z`` and ``y / z`` of the pixels of a grid of ``shape``, for `fractions` ``view`` ``[..., 4]``."""
-    (x, y), (fx, fy, cx, cy) = pixel_centres(*shape), np.moveaxis(view[..., None, None], -3, 0)
-    return (x - cx) / fx, (y - cy) / fy
 
 
 def as_z(depth: np.ndarray, kind: DepthKind, view: np.ndarray) -> np.ndarray:

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from vin.data.recordings.agreement import Sample, fit_factor, look_up
-from vin.data.recordings.intrinsics import fractions
 from vin.data.recordings.resample import average_colour
 from vin.data.recordings.source import ColourCamera, Source
 from vin.geometry import PinholeCamera
+from vin.geometry.agreement import Sample, fit_factor, fractions, look_up
 
 _WIDEST = 160
 _SAME_SURFACE = 0.03  # of the depth

@@ -14,10 +14,6 @@ Places = tuple[np.ndarray, np.ndarray]  # x and y, which broadcast to [height, w
 _SAME_SURFACE = 1.05  # the largest ratio between neighbouring depths that is not an edge
 
 
-def pixel_centres(height: int, width: int) -> Places:
-    return (np.arange(width) + 0.5) / width, (np.arange(height)[:, None] + 0.5) / height
-
-
 @lru_cache(maxsize=32)
 def _area_weights(old: int, new: int) -> sparse.csr_array:
     """``[new, old]``: each old pixel's share of each new one."""

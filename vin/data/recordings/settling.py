@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vin.data.recordings.agreement import Sample, choose_frames
-from vin.data.recordings.intrinsics import as_matrix, fractions, frame_cameras
+from vin.data.recordings.intrinsics import as_matrix, frame_cameras
 from vin.data.recordings.options import ReadOptions
 from vin.data.recordings.plausibility import check_pictures, check_scans, find_scales, has_placeholder_poses
 from vin.data.recordings.recording import Recording
@@ -15,6 +14,7 @@ from vin.data.recordings.registration import registered
 from vin.data.recordings.source import ColourCamera, Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera
+from vin.geometry.agreement import Sample, choose_frames, fractions
 
 _SAMPLE_WIDTH = 128
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from vin.data.recordings.poses import as_matrices
 from vin.errors import InputError
+from vin.geometry.readings import as_matrices
 
 _LONGEST_POSE_GAP_S = 0.15  # a hand-held camera's motion is not smooth across more
 

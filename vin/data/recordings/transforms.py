@@ -15,9 +15,9 @@ from vin.data.recordings.images import DELETED, IMAGE_SUFFIXES, ImageFiles, imag
 from vin.data.recordings.intrinsics import Size, check_shape_of_pictures, from_fractions, stated_cameras
 from vin.data.recordings.lenses import FisheyeLens, Lens, PolynomialLens, opencv_lens
 from vin.data.recordings.options import ReadOptions, check_limits
-from vin.data.recordings.poses import OPENGL
 from vin.data.recordings.source import Source
 from vin.errors import InputError
+from vin.geometry.readings import OPENGL
 
 MAX_BYTES = 2**29
 

@@ -1,4 +1,4 @@
-"""How well the depth of a few frames of a recording agrees, under its own poses and intrinsics or under others."""
+"""How well the depth of a few frames agrees, under its own poses and intrinsics or under others."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize_scalar
 from torch.nn.functional import grid_sample
 
-from vin.data.recordings.rectifier import directions
+from vin.geometry.cameras import PinholeCamera
 
 _EARLY = 600  # frames: a compressed file is quick to read this far
 _BURST = 4  # frames that are compared with each other
@@ -24,6 +24,21 @@ _FLOOR, _CAP = 0.002, 0.2  # relative errors: the least and the most that are to
 _UNKNOWN = 0.1  # the error charged to a pair that does not overlap
 _LEAST_OVERLAP = 0.1
 _LEAST_PAIRS = 8  # counted both ways round
+
+
+def fractions(camera: PinholeCamera) -> np.ndarray:
+    """``fx, fy, cx, cy`` ``[..., 4]`` as fractions of the image's width and height, from its corner."""
+    return camera.resized(1, 1).intrinsics.numpy()[..., [0, 1, 0, 1], [0, 1, 2, 2]] + [0, 0, 0.5, 0.5]
+
+
+def pixel_centres(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    return (np.arange(width) + 0.5) / width, (np.arange(height)[:, None] + 0.5) / height
+
+
+def directions(view: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """``x / z`` and ``y / z`` of the pixels of a grid of ``shape``, for `fractions` ``view`` ``[..., 4]``."""
+    (x, y), (fx, fy, cx, cy) = pixel_centres(*shape), np.moveaxis(view[..., None, None], -3, 0)
+    return (x - cx) / fx, (y - cy) / fy
 
 
 def _spaced(poses: np.ndarray, shift: float) -> list[int]:
