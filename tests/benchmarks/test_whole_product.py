@@ -80,3 +80,9 @@ def test_training_is_scored_against_time_without_a_gpu(script, tmp_path):
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert (row["stopped by"], row["busy %"], row["s to 0.99"]) == (None, None, "never")
     assert [point["step"] for point in row["curve"]] == [1, 2]
+
+
+def test_found_depth_is_scored_where_the_sensor_measured(script):
+    depth, confidence = torch.tensor([[1.0, 1.05, 1.2, 1, 9]]), torch.tensor([[0.9, 0.5, 0.7, 0.1, 1]])
+    shares = script("found_depth").score(depth, confidence, torch.tensor([[1.0, 1, 1, 1, 0]]))
+    assert shares == pytest.approx({"sure": 3 / 4, "right_if_sure": 2 / 3, "right": 3 / 4})
