@@ -99,7 +99,8 @@ def prepare(
         )
         shared = [3 * tone, (30 * detail).asinh(), (30 * spread).log1p(), (20 * steps).asinh(), facing[:, -1]]
         shared += [shown[:, 0], coverage, centres(size, position)[1].expand_as(coverage), radius.expand_as(coverage)]
-        confirmed = (found.sight.confirmed * measured).amax(1)
+        confirmed = found.sight.confirmed * measured
+        confirmed = confirmed.sum(1) / visible.sum(1).clamp_min(0.3) if sources.is_found else confirmed.amax(1)
     return {
         "pictures": pictures,
         "fused": resize(fused, size),
@@ -110,8 +111,9 @@ def prepare(
         "cues": cues,
         "shared": torch.cat(shared, 1),
         "spread": spread[:, 0],
-        "depth": 1 / found.inverse_depth[:, 0, 0],
-        "coverage": coverage.maximum(confirmed)[:, 0],
+        # Registering makes the pictures agree, but takes the depth further from the truth.
+        "depth": 1 / inverse_depth[:, 0, 0],
+        "coverage": (confirmed if sources.is_found else coverage.maximum(confirmed))[:, 0],
     }
 
 

@@ -185,6 +185,7 @@ class Reader(SceneDecoder):
             from_view.reshape(-1, count),
             camera.resized(width, height),
             confidence,
+            "confidence" in rows.columns,
         )
         return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
 

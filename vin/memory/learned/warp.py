@@ -49,6 +49,7 @@ class Sources:
     from_view: PoseTW
     view_camera: Camera  # [N, 1], on the working grid
     confidence: Tensor | None = None  # like ``depth``, where that was found and not given
+    is_found: bool = False  # all of it, so that a point is sure only if the keyframes are on average
 
     def rays(self) -> Tensor:
         """The view's rays at unit depth, ``[N, 1, 3, h * w]``."""
