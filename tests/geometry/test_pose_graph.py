@@ -5,7 +5,6 @@ from scipy.optimize import least_squares
 
 from vin.errors import InputError
 from vin.geometry.pose_graph import Edges, chordal_start, optimise_pose_graph, pose_covariance
-from vin.geometry.robust import Huber
 from vin.geometry.yaw_pose import adjoint, between, chain, invert
 
 
@@ -68,7 +67,6 @@ def test_closures_overrule_a_broken_odometry_edge(tracked):
     edges.first_from_second[0, 9] += torch.tensor([0.5, 1.0, -1.0])
     if not tracked:
         start = chain(edges.first_from_second[:, :19])
-        start = optimise_pose_graph(start, edges, kernel=Huber(1.0), reject_above=None).poses
     solution = optimise_pose_graph(start, edges)
     assert (~solution.kept[0]).nonzero().flatten().tolist() == [9]
     assert between(truth, solution.poses).abs().max() < 0.2
@@ -139,3 +137,13 @@ def test_bad_edges_are_named():
         optimise_pose_graph(start[:, :5], edges)
     with pytest.raises(InputError, match="information: got shape"):
         optimise_pose_graph(start, edges._replace(information=edges.information[0]))
+
+
+def test_wrong_closures_that_agree_lose_to_the_right_ones_that_they_cross():
+    _, start, edges = laps()
+    clean = optimise_pose_graph(start, edges)
+    for node in range(4):
+        edges = extended(edges, [node, node + 14], [0, 0, 0], 1e4 * torch.eye(3))
+    spoilt = optimise_pose_graph(start, edges)
+    assert spoilt.kept[0].tolist() == [True] * 29 + [False] * 4
+    torch.testing.assert_close(spoilt.poses, clean.poses, atol=1e-6, rtol=0)

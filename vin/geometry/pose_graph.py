@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vin.geometry.pose_graph_problem import Edges, as_problem
-from vin.geometry.robust import FlatCauchy, Kernel
-from vin.geometry.solver import solve
+from vin.geometry.pose_graph_problem import Edges, Graph, as_problem
+from vin.geometry.robust import FlatCauchy, Huber, Kernel
+from vin.geometry.solver import Solution, solve
 from vin.geometry.solver_residuals import normal_equations
 
 __all__ = ["Edges", "PoseGraphSolution", "chordal_start", "optimise_pose_graph", "pose_covariance"]
 
 _DEFAULT_KERNEL = FlatCauchy(4.0)
+_OUTVOTING = 3  # closures that agree, against one edge
 
 
 class PoseGraphSolution(NamedTuple):
@@ -47,6 +50,7 @@ def optimise_pose_graph(
     Under the default kernel a closure wins if its error is within about twice the threshold, counted in standard
     deviations of the path that it closes, however tight the closure itself is. A closure that loses would still
     pull a little, so edges left far off are rejected, and the graph is solved again without them.
+    Three or more closures that agree outvote one edge, as after a kidnapping.
 
     Args:
         poses: ``[B, P, W]``, world-from-node, to start from. Nodes without an edge come back as they are.
@@ -61,21 +65,43 @@ def optimise_pose_graph(
     Gradients reach the measurements, the information, the weights and the fixed poses.
     """
     graph = as_problem(poses, edges, kernel, fixed)
-    descend = partial(solve, graph, iterations=iterations, tolerance=tolerance)
-    solution = descend(graph.start, active=active)
+    descend = partial(solve, iterations=iterations, tolerance=tolerance)
+    limit = None if kernel is None else reject_above
+    found = _solved_without_outliers(descend, graph, graph.start, limit, active)
+    lost = (graph.mask & ~found.kept).sum(1) >= _OUTVOTING
+    doubtful = lost if active is None else lost & active
+    if limit is not None and doubtful.any():
+        # Under a convex kernel, closures that agree pull a wrong odometry edge apart, from however far.
+        convex = copy(graph)
+        convex.kernel = Huber(1.0)
+        with torch.no_grad():
+            start = descend(convex, graph.start, active=doubtful).parameters
+        other = _solved_without_outliers(descend, graph, start, limit, doubtful)
+        wins = doubtful & ((graph.weight * (other.kept.double() - found.kept.double())).sum(1) >= _OUTVOTING - 1)
+        found = PoseGraphSolution(
+            *(x.where(wins.view(-1, *[1] * (x.ndim - 1)), y) for x, y in zip(other, found, strict=True))
+        )
+    moved = graph.free if active is None else graph.free & active[:, None]
+    poses = torch.where(moved[:, :: graph.width, None], found.poses.to(poses.dtype), poses)
+    return found._replace(poses=poses, chi2=found.chi2.to(poses.dtype))
+
+
+def _solved_without_outliers(
+    descend: Callable[..., Solution], graph: Graph, start: Tensor, limit: float | None, active: Tensor | None
+) -> PoseGraphSolution:
+    solution = descend(graph, start, active=active)
     chi2 = graph(solution.parameters)[0].squared()
     kept, steps, converged = graph.mask, solution.steps, solution.converged
-    if kernel is not None and reject_above is not None:
-        kept = kept & (chi2 <= reject_above**2)
+    if limit is not None:
+        kept = kept & (chi2 <= limit**2)
         again = (kept != graph.mask).any(1) if active is None else (kept != graph.mask).any(1) & active
         if again.any():
+            graph = copy(graph)
             graph.weight = graph.weight * kept
-            solution = descend(solution.parameters, active=again)
+            solution = descend(graph, solution.parameters, active=again)
             chi2 = graph(solution.parameters)[0].squared()
             steps, converged = steps + solution.steps, torch.where(again, solution.converged, converged)
-    moved = graph.free if active is None else graph.free & active[:, None]
-    poses = torch.where(moved[:, :: graph.width, None], graph.poses(solution.parameters).to(poses.dtype), poses)
-    return PoseGraphSolution(poses, chi2.to(poses.dtype), kept, steps, converged)
+    return PoseGraphSolution(graph.poses(solution.parameters), chi2, kept, steps, converged)
 
 
 @torch.no_grad()
