@@ -66,6 +66,16 @@ def test_intrinsics_for_other_images_are_found_out(walk, tmp_path, stated, missi
     assert advice(path) == {"intrinsics": pytest.approx(walk.intrinsics, rel=0.01)}
 
 
+@pytest.mark.parametrize("unit", [0.01, 100])
+def test_without_depth_the_pictures_show_poses_of_the_wrong_convention(walk, tmp_path, unit):
+    poses, path = walk.papered().poses, tmp_path / "walk.npz"
+    poses[:, :3, 3] *= unit
+    assert len(open_recording(walk.save_npz(path, depth=None))) == 10
+    for wrong, cause in ((np.linalg.inv(poses), "camera-from-world; invert"), (poses * [1, -1, -1, 1], "use OpenGL")):
+        with pytest.raises(InputError, match=cause):
+            open_recording(walk.save_npz(path, depth=None, world_from_camera=wrong))
+
+
 def test_a_crop_with_its_principal_point_far_off_centre_is_sound(walk, tmp_path):
     path = walk.save_npz(tmp_path / "walk.npz", rgb=walk.rgb[:, :18, :22], depth=walk.depth[:, :18, :22])
     assert np.allclose(open_recording(path).camera.intrinsics, walk.matrix)

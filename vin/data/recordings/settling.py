@@ -7,6 +7,7 @@ import numpy as np
 
 from vin.data.recordings.intrinsics import as_matrix, frame_cameras
 from vin.data.recordings.options import ReadOptions
+from vin.data.recordings.parallax import check_parallax
 from vin.data.recordings.plausibility import check_pictures, check_scans, find_scales, has_placeholder_poses
 from vin.data.recordings.recording import Recording
 from vin.data.recordings.rectifier import Rectifier
@@ -66,6 +67,8 @@ def settled(path: Path, source: Source, options: ReadOptions) -> Recording:
             recording = Recording(path, replace(source, depth_scale=units), replace(options, depth_scale=None), scale)
     if options.check:
         check_pictures(recording, sample, options)
+        if not recording.has_depth:
+            check_parallax(recording, rows, sample)
     if is_posed_depth and source.is_metric and (found := registered(source, rows, sample)) is not source:
         recording = Recording(path, found, options)
     return recording
