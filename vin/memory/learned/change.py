@@ -49,6 +49,8 @@ def mark_changes(keyframes: Keyframes, frame: Table, frame_from_keyframe: PoseTW
         against = gone | confirmed & _recoloured(old[:, :, 2:], frame["thumbnail"][:, 0, 2:], pixel, confirmed)
     pixel, come, _ = _look_up(new, new_camera, frame_from_keyframe.inverse(), old, old_camera)
     against = against.to(old).scatter_reduce(2, pixel, come.to(old), "amax")
+    # Both tests spare a pixel's width around an outline, so what they find is grown by as much.
+    against = max_pool2d(against.unflatten(2, size), 3, 1, 1).flatten(2)
     stale = table["stale"].flatten(2)
     stale = (stale + against - 0.5 * confirmed * (1 - against)).clamp(0, _MOST_EVIDENCE)
     stale = stale.view_as(table["stale"]).where(frame.mask[..., None, None], table["stale"])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import Camera, PoseTW
+from vin.memory.base import select
 from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.candidates import tally
 from vin.memory.learned.change import mark_changes
@@ -18,9 +19,10 @@ from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixe
 from vin.modules.cells import add_rows, merge, view_harmonics, worth
 from vin.modules.head import Head
 from vin.modules.surface import pixel_angle
-from vin.modules.table import Table
+from vin.modules.table import Table, take_rows
 
 _HEAVIEST = 64.0  # sightings; older ones fade beyond it, so that a cell can follow a change
+_FEW_POINTS, _FUSED_APART = 512, 0.2  # frames with more points are fused only so many radians apart
 _MOST_TO_ERASE = 4.0  # rays; so that a cell seen for long goes as readily as any
 
 
@@ -52,6 +54,8 @@ class Writer(nn.Module):
 
     def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
+        if chunk.depth.shape[2] > _FEW_POINTS:
+            chunk, map_from_camera = _spaced(chunk, map_from_camera)
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         sighting = sight(listed, chunk, map_from_camera)
         cells = self._refine(cells, listed, sighting, map_from_camera, chunk.camera.height == 1)
@@ -145,3 +149,16 @@ class Writer(nn.Module):
             weight=weight,
             free=free,
         ).keep(free < 1 + weight.clamp_max(_MOST_TO_ERASE))
+
+
+def _spaced(chunk: Chunk, map_from_camera: PoseTW) -> tuple[Chunk, PoseTW]:
+    """The last frame, and the earlier ones at each of which the view has moved on. Keyframes hold those between."""
+    with torch.no_grad():
+        nearness = (chunk.depth.sign() / chunk.depth.clamp_min(1e-3)).mean(2)
+        moved = map_from_camera.tensor().diff(dim=1)
+        angle = moved[..., 9:].norm(dim=-1) * nearness[:, 1:] + moved[..., :9].norm(dim=-1) / 2
+        passed = (pad(angle, (0, 1)).flip(1).cumsum(1).flip(1) / _FUSED_APART).floor()
+        wanted = chunk.mask & (passed > pad(passed[:, 1:], (0, 1), value=-1))
+        slots, due = select(wanted)
+    spaced = Chunk(take_rows(chunk.packed, slots), chunk.camera.take(slots), due)
+    return spaced.keep(due), map_from_camera.take(slots)
