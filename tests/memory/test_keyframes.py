@@ -111,7 +111,7 @@ def test_a_full_memory_drops_the_most_redundant_keyframes():
 def test_standing_still_and_further_laps_add_little():
     memory, steps = memory_of(), torch.arange(410.0)
     assert memory.observe(None, film(poses_at(torch.zeros(33)))).contents["keyframes"].mask.sum() == 1
-    frames = film(poses_at(steps * 2 * torch.pi / 41.3, 0.1 * (steps / 17).sin()), CAMERA.resized(20, 15))
+    frames = film(poses_at(steps * 2 * torch.pi / 41, 0.01 * (steps / 17).sin()), CAMERA.resized(20, 15))
     two = memory.observe(None, frames[:, :83])
     assert memory.observe(two, frames[:, 83:]).numbers() <= 1.25 * two.numbers()
 

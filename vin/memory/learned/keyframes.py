@@ -42,7 +42,6 @@ class Keyframes:
 
     table: Table
     pages: tuple[Mapping[str, Tensor], ...]
-    explored: Tensor  # [B], how many keyframes were taken on new ground
 
     @classmethod
     def from_frames(cls, frames: Table, owner: Tensor, pose: PoseTW) -> Keyframes:
@@ -51,7 +50,7 @@ class Keyframes:
         columns |= {"owner": owner[:, None].expand_as(frames.mask), "pose": pose.tensor()}
         columns["stale"] = torch.zeros_like(frames["thumbnail"][:, :, 0])
         page = {name: frames[name] for name in PAGED if name in frames.columns}
-        return cls(Table(columns, frames.mask), (page,), torch.zeros_like(owner))
+        return cls(Table(columns, frames.mask), (page,))
 
     @classmethod
     def empty(cls, frames: Table) -> Keyframes:
@@ -61,15 +60,15 @@ class Keyframes:
 
     @classmethod
     def of(cls, contents: Contents) -> Keyframes:
-        table, explored = contents["keyframes"], contents["explored"]
-        assert isinstance(table, Table) and isinstance(explored, Tensor)
+        table = contents["keyframes"]
+        assert isinstance(table, Table)
         pages = (contents[f"keyframes/{page}"] for page in range(table.rows // PAGE))
-        return cls(table, tuple(page.columns for page in pages if isinstance(page, Table)), explored)
+        return cls(table, tuple(page.columns for page in pages if isinstance(page, Table)))
 
     def contents(self) -> Contents:
         pages = zip(self.pages, self.table.mask.split(PAGE, 1), strict=True)
         paged = {f"keyframes/{number}": Table(dict(page), mask) for number, (page, mask) in enumerate(pages)}
-        return {"keyframes": self.table, "explored": self.explored, **paged}
+        return {"keyframes": self.table, **paged}
 
     def size(self, column: str) -> Size:
         return size_of(self.pages[0][column])

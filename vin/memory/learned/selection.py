@@ -13,18 +13,11 @@ from vin.modules.place_store import admit
 from vin.modules.surface import median
 from vin.modules.table import Table, take_rows
 
-_NEW_GROUND, _SAME_VISIT = 0.2, 32  # radians, and frames
-_KEPT_PER_EXPLORED = 2
-_UNKNOWN_PARALLAX = 0.2  # radians
-
 
 def add_keyframes(
     stored: Keyframes, arriving: Keyframes, map_from_camera: PoseTW, spacing: Tensor, capacity: int
 ) -> Keyframes:
     """Keep the ``arriving`` frames that no keyframe already shows, and make room for them.
-
-    Ground that is covered again and again would otherwise fill the capacity, so there are at most twice as many
-    keyframes as were taken on new ground.
 
     Args:
         map_from_camera: Of the stored and then the arriving frames.
@@ -32,19 +25,16 @@ def add_keyframes(
     """
     known, both = stored.table.rows, stored.table.append(arriving.table)
     with torch.no_grad():
-        views, fresh, frame = _viewpoints(both, map_from_camera), freshness(both["stale"]).mean((2, 3)), both["frame"]
+        views, fresh = _viewpoints(both, map_from_camera), freshness(both["stale"]).mean((2, 3))
         scaled = Table({"position": views / spacing[:, None, None]}, both.mask & (fresh > 0.95))
         admitted = admit(scaled.map(lambda x: x[:, :known]), scaled.map(lambda x: x[:, known:]), 1.0).founded
-        earlier = stored.table.mask[:, None] & (frame[:, known:, None] - frame[:, None, :known] > _SAME_VISIT)
-        is_return = (earlier & (_apart(views[:, known:], views[:, :known]) < _NEW_GROUND)).any(2)
-        explored = stored.explored + (admitted & ~is_return).sum(1)
         kept = torch.cat([stored.table.mask, admitted], 1)
-        excess = kept.sum(1) - (_KEPT_PER_EXPLORED * explored).clamp_max(capacity)
+        excess = kept.sum(1) - capacity
         kept, admitted = _without_redundant(views, fresh, kept, excess).split([known, admitted.shape[1]], 1)
         free = pad(~kept, (0, admitted.shape[1]), value=True).cumsum(1)
         rows = torch.searchsorted(free, admitted.cumsum(1))
     new = Table({**arriving.table.columns, **arriving.pages[0]}, admitted)
-    return replace(stored, table=stored.table.keep(kept), explored=explored).put(rows, new)
+    return replace(stored, table=stored.table.keep(kept)).put(rows, new)
 
 
 def _viewpoints(keyframes: Table, poses: PoseTW) -> Tensor:
@@ -57,16 +47,13 @@ def _viewpoints(keyframes: Table, poses: PoseTW) -> Tensor:
     return torch.cat([poses.t / typical[:, None, None], poses.R.flatten(2) / 2], -1)
 
 
-def _apart(first: Tensor, second: Tensor) -> Tensor:
-    return torch.cdist(first.double(), second.double())  # by products, which lose near neighbours in float32
-
-
 def _without_redundant(views: Tensor, fresh: Tensor, kept: Tensor, excess: Tensor) -> Tensor:
     """Drop ``excess`` ``[B]`` of the ``kept`` views, each time the one that leaves the smallest gap or is stalest."""
     rounds = int(excess.max())
     if rounds <= 0:
         return kept
-    apart = _apart(views, views).to(views).masked_fill_(~kept[:, None], 1e3)
+    exact = views.double()  # distances come from products, which lose near neighbours in float32
+    apart = torch.cdist(exact, exact).to(views).masked_fill_(~kept[:, None], 1e3)
     apart.diagonal(dim1=1, dim2=2).fill_(1e3)
     distance, neighbour = apart.topk(min(rounds + 2, apart.shape[2]), largest=False)
     for dropped in range(rounds):

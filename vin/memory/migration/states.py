@@ -42,7 +42,6 @@ def upgrade_state(state: MemoryState, settings: EncodeSettings) -> MemoryState:
         columns |= _pictures(resize(colour, size), depth, settings)
         columns["frame"] = torch.full_like(snapshots["owner"], UNNUMBERED)
         keyframes = keyframes.put(snapshots.mask.cumsum(1) - 1, Table(columns, snapshots.mask))
-        keyframes = replace(keyframes, explored=snapshots.mask.sum(1))
     return replace(state, contents={**Belief.empty(steps)._asdict(), **old, "pending": pending, **keyframes.contents()})
 
 
