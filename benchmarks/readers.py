@@ -53,7 +53,7 @@ def write_long_recording(path: Path, frames: int) -> None:
         "world_from_camera": np.eye(4),
     }
     repeated: dict = {name: np.broadcast_to(array, (frames, *array.shape)) for name, array in frame.items()}
-    np.savez(path, intrinsics=[[525, 0, 319.5], [0, 525, 239.5], [0, 0, 1]], **repeated)
+    np.savez(path, intrinsics=[[525, 0, 319.5], [0, 525, 239.5], [0, 0, 1]], up=[0, -1, 0], **repeated)
 
 
 def open_and_read(path: Path, frames: slice = slice(None)) -> None:

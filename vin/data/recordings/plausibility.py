@@ -24,6 +24,7 @@ USUAL_DEPTH_M = 2.5
 _HINT = 0.03
 _TOLERANCE = 0.07  # of a scale or a focal length: odometers and factory calibrations are off by as much
 _SOUND = 0.025  # the relative error that good sensors give
+_PROBED_OCTAVES = (-2, -1, -0.4, -0.15, 0.15, 0.4, *range(1, 14))
 _JITTER, _MOST_JITTER = 8, 0.03  # what errors in poses can mimic: so many times the error left, and a share of depth
 _SEEN_THROUGH = 0.4  # the share of a frame that people walking past do not reach
 _OFF_CENTRE = 0.08  # of the image, for a principal point
@@ -86,10 +87,13 @@ def _best_reading(stated: Reading, source: Source, options: ReadOptions) -> Read
     """The reading that fits best, where each further mistake has to earn its place."""
     sample = stated.sample
     single = [read_as([advice], mended) for advice, mended in _mistakes(sample, source, options)]
+    if stated.score.error < _SOUND:  # positions that are far too large would not be
+        probes = [*(sample.scaled(2**octaves) for octaves in _PROBED_OCTAVES), sample.zoomed(0.88), sample.zoomed(1.14)]
+        scores = chain((reading.score for reading in single), map(Sample.score, probes))
+        if all(score.gain_over(stated.score) < _HINT for score in scores):
+            return stated
+
     rescaled = _with_fitted_scale(stated)
-    scores = [*(reading.score for reading in (rescaled, *single)), *(sample.zoomed(x).score() for x in (0.88, 1.14))]
-    if stated.score.error < _SOUND and all(score.gain_over(stated.score) < _HINT for score in scores):
-        return stated
     for zoom in {_fitted_zoom(reading.sample) for reading in (stated, rescaled)}:
         cause = f"the focal length is {zoom:.2f} times the stated one"
         zoomed = read_as([_intrinsics_advice(cause, sample.zoomed(zoom).views, source.size)], sample.zoomed(zoom))
