@@ -13,6 +13,8 @@ from vin.modules.place_store import admit
 from vin.modules.surface import median
 from vin.modules.table import Table, take_rows
 
+_UNKNOWN_PARALLAX = 0.2  # radians
+
 
 def add_keyframes(
     stored: Keyframes, arriving: Keyframes, map_from_camera: PoseTW, spacing: Tensor, capacity: int
