@@ -21,10 +21,10 @@ from vin.modules.stereo.views import PARALLAX
 from vin.modules.table import Table, align
 
 SURE = 0.5  # the confidence from which a depth counts as measured
-_EFFORT = Effort(pixels=48 * 64, planes=32, sources=4)
-_SPACING, _PENDING_SPACING = 0.2, 0.4  # radians by which the view shifts from one sweep to the next
-_SWEPT_VOTERS, _KEPT_VOTERS, _REVISED = 4, 2, 8
-_SURE_EVIDENCE, _MOST_EVIDENCE, _CARRIED = 0.33, 3.0, 0.8
+_EFFORT = Effort(pixels=48 * 64, planes=40, sources=4)
+_SPACING, _PENDING_SPACING = 0.13, 0.4  # radians by which the view shifts from one sweep to the next
+_SWEPT_VOTERS, _KEPT_VOTERS, _REVISED = 6, 2, 8
+_SURE_EVIDENCE, _MOST_EVIDENCE, _CARRIED = 0.35, 3.0, 0.8
 _FIRST_EVIDENCE, _FIRST_PARALLAX, _FIRST_SHARE = 0.2, 0.02, 0.1  # what sets the scale, and on how much of a picture
 _MAPS = ("picture_depth", "confidence")
 
