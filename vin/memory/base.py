@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -145,10 +146,7 @@ def checked_call(
     check_poses_explain_depth(memory, frames, is_new=state is None)
     state = _empty_state(frames) if state is None else state
     frames_before, cameras = _history(frames, state)
-    after = queries.after.where(queries.mask, frames.mask.shape[1] - 1)
-    camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
-    motion = queries.current_from_target.where(queries.mask)
-    asked = Queries(after, motion, camera.where(queries.mask), queries.mask, queries.context)
+    asked = _cleaned(queries, frames_before, cameras)
     half = memory.half_precision
     try:
         with torch.autocast(frames.mask.device.type, half) if half else nullcontext():
@@ -161,7 +159,7 @@ def checked_call(
         raise InputError(f"state: it has no {error}, so no {name} made it; give this one the frames again") from error
     if queries.context and step.context is None:
         raise ValueError(f"context: got {queries.context}; {type(memory).__name__} retrieves no frames, so it needs 0")
-    view = step.view.map(lambda x: x.where(align(queries.mask, x), 0))
+    view = step.view.map(lambda x: x.where(align(queries.mask, x), 0)) if queries.mask.numel() else step.view
     if is_sound is not None:  # no answer to a faulty call may pass for a true one while its refusal is on the way
         view = view.map(lambda x: x.where(is_sound, torch.nan))
     if half:
@@ -174,6 +172,18 @@ def checked_call(
         tracked=frames.mask.to(step.poses.dtype) if step.tracked is None else step.tracked.where(frames.mask, 0),
         context=None if step.context is None else step.context.where(queries.mask),
     )
+
+
+def _cleaned(queries: Queries, frames_before: Tensor, cameras: Camera) -> Queries:
+    """With a camera, and harmless values in masked questions."""
+    if not queries.mask.numel():  # as in most calls of a stream
+        queries = copy(queries)
+        queries.camera = queries.camera or cameras[:, :0]
+        return queries
+    after = queries.after.where(queries.mask, frames_before.shape[1] - 2)
+    camera = cameras.take(frames_before.gather(1, after + 1)) if queries.camera is None else queries.camera
+    motion = queries.current_from_target.where(queries.mask)
+    return Queries(after, motion, camera.where(queries.mask), queries.mask, queries.context)
 
 
 def _suited(frames: Frames, memory: Memory) -> Frames:

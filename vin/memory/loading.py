@@ -103,8 +103,8 @@ def _weights_file(path: Path) -> Path:
 
 def _read(path: Path, overrides: Mapping[str, Any]) -> Memory:
     saved = load_versioned(path, FORMAT, VERSION)
-    for key, kind in (("class_path", str), ("settings", dict), ("weights", dict)):
-        if not isinstance(saved.get(key), kind):
+    for key, needed in (("class_path", str), ("settings", dict), ("weights", dict)):
+        if not isinstance(saved.get(key), needed):
             raise InputError(f"{path}: it is damaged, and has no {key}")
     kind, saved, overrides = upgrade_memory(find_class(saved["class_path"], Memory, named=False), saved, overrides)
     stored = saved["settings"]

@@ -16,6 +16,8 @@ from vin.modules.table import align
 
 def check_shape(name: str, found: Sequence[int], needed: Sequence[int | str]) -> None:
     """Raise unless ``found`` fits ``needed``, where a string stands for any size."""
+    if found == needed:
+        return
     if len(found) != len(needed) or any(isinstance(n, int) and f != n for f, n in zip(found, needed, strict=True)):
         raise ValueError(f"{name}: got shape {list(found)}; it needs [{', '.join(map(str, needed))}]")
 
@@ -140,7 +142,8 @@ class Frames:
 
     def replace(self, **changes: Any) -> Frames:
         """With some of the constructor's arguments changed: ``frames.replace(odom_from_camera=None)``."""
-        frames = Frames(**self._arguments() | {"check": self.check} | changes)
+        changes.setdefault("check", self.check)
+        frames = Frames(**self._arguments() | changes)
         if "odom_from_camera" not in changes:
             frames.pose_dtype = self.pose_dtype
         return frames

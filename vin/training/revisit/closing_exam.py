@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,7 +49,7 @@ def _in_worlds(sampler: WorldSampler, settings: Settings) -> tuple[Settings, lis
     """On the validation walk: in the exam's yards, or in validation worlds of any other kind."""
     world, walk, device = sampler.source.world, sampler.walk, torch.device(settings.device)
     if world == "yard":
-        options = asdict(walk) | {"noise": [walk.noise]}
+        options: dict[str, Any] = asdict(walk) | {"noise": [walk.noise]}
         settings = replace(settings, worlds=sampler.source.exam_worlds or settings.worlds, **options)
         return settings, world_batches(settings, device)
     settings = replace(settings, world=world, worlds=sampler.source.exam_worlds or 4, split="validation")

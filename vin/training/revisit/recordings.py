@@ -105,7 +105,7 @@ class ClipSampler:
     def _clip(self, which: int, frames: np.ndarray, length: int) -> Episode:
         recording, index = self.training[which], torch.from_numpy(np.pad(frames, (0, length - len(frames)), "edge"))
         read = self._images(which, index)
-        images = {name: torch.stack([frame[name] for frame in read])[None] for name in read[0]}
+        images: dict[str, Any] = {name: torch.stack([frame[name] for frame in read])[None] for name in read[0]}
         time_s = recording.time_s
         if time_s is not None:  # time runs forward, whichever way the clip does
             time_s = time_s[:, index].diff(prepend=time_s[:, index[:1]]).abs().cumsum(1)
