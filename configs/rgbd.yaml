@@ -20,10 +20,10 @@ data:
     share: 2.5
     batch_size: 1
     questions: 24
-    earliest: 0.45
+    earliest: 0.25
     ranges:
-      frames: 160
-      laps: [1.4, 2.2]
+      frames: 128
+      laps: [1.1, 1.9]
       step: [0.1, 0.25]
       turn_degrees: [10, 20]
       fov_degrees: [60, 92]
@@ -108,9 +108,11 @@ data:
     no_depth: true
 
 optimizer:
-  lr: 0.004
+  muon: true
+  lr: 0.012
   weight_decay: 0.02
   clip: 0.1
+  rates: {"*.each.*": 0.2, "*.overall.*": 0.2, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
 
 trainer:
   max_steps: 12010

@@ -78,6 +78,7 @@ class OptimizerSettings:
         warmup: The share of the run spent rising to the peak.
         final: The last rate, as a share of the peak.
         clip: The largest gradient norm.
+        muon: Orthogonalise each weight's step in place of AdamW. Small networks then learn in fewer steps.
         rates: Factors on the rate by parameter name, such as {"encoder.*": 0.1}. The first match counts; 0 freezes.
     """
 
@@ -86,6 +87,7 @@ class OptimizerSettings:
     warmup: float = 0.03
     final: float = 0.01
     clip: float = 1.0
+    muon: bool = False
     rates: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

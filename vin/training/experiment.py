@@ -17,6 +17,7 @@ from torch import Tensor, distributed, nn
 from vin.errors import InputError
 from vin.memory.migration.runs import upgrade_checkpoint
 from vin.training.config import RunSettings
+from vin.training.muon import Muon
 
 Item = TypeVar("Item")
 
@@ -93,7 +94,7 @@ class Experiment(LightningModule):
         return total + self.groups[0]["params"][0].flatten()[:0].sum()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.groups, fused=True)
+        return Muon(self.groups) if self.settings.optimizer.muon else torch.optim.AdamW(self.groups, fused=True)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.settings.optimizer
