@@ -47,11 +47,22 @@ class Blender(nn.Module):
 
     def forward(self, cues: Tensor, shared: Tensor, log_prior: Tensor) -> Verdict:
         """From ``cues`` ``[N, K, ., H, W]``, ``shared`` ``[N, ., H, W]`` and ``log_prior`` ``[N, K, H, W]``."""
-        described = self.describe(cues.movedim(2, -1))
+        views = cues.shape[:2]
+        first, activation, second = self.describe
+        described = _at_pixels(second, activation(_at_pixels(first, cues.flatten(0, 1))))
         # One mean follows the prior, and a flatter one hears the candidates that it has all but ruled out.
-        means = [((log_prior * sharpness).softmax(1)[..., None] * described).sum(1) for sharpness in (1, 0.25)]
-        context = self.around(torch.cat([*means, shared.movedim(1, -1)], -1).movedim(-1, 1)).movedim(1, -1)
-        context = context + self.whole(silu(context).mean((1, 2), keepdim=True))
-        judged = silu(self.compare(described) + context[:, None])
-        each, overall = (_BRISK * x.to(log_prior.dtype) for x in (self.each(judged), self.overall(silu(context))))
-        return Verdict((log_prior + 2 * each[..., 0]).softmax(1), each[..., 1:].movedim(-1, 2), overall.movedim(-1, 1))
+        shares = ((log_prior * sharpness).softmax(1)[:, :, None] for sharpness in (1, 0.25))
+        means = [(share * described.unflatten(0, views)).sum(1) for share in shares]
+        context = self.around(torch.cat([*means, shared], 1)).contiguous()
+        context = context + self.whole(silu(context).mean((2, 3)))[..., None, None]
+        judged = silu(_at_pixels(self.compare, described).unflatten(0, views) + context[:, None])
+        each = _BRISK * _at_pixels(self.each, judged.flatten(0, 1)).unflatten(0, views).to(log_prior.dtype)
+        overall = _BRISK * _at_pixels(self.overall, silu(context)).to(log_prior.dtype)
+        return Verdict((log_prior + 2 * each[:, :, 0]).softmax(1), each[:, :, 1:], overall)
+
+
+def _at_pixels(layer: nn.Module, images: Tensor) -> Tensor:
+    """A linear ``layer`` on the channels of ``[N, ., H, W]``. Moving them to the last axis would double its cost."""
+    assert isinstance(layer, nn.Linear)
+    weight = layer.weight.expand(len(images), -1, -1)
+    return torch.baddbmm(layer.bias[:, None], weight, images.flatten(2)).unflatten(2, images.shape[2:])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softsign
 
 from vin.memory.learned.grids import Size, size_of, strided
 from vin.memory.learned.register import equalise, exposure_gain, register, shares
@@ -77,7 +77,7 @@ def prepare(
         radius = centres(size, position).square().sum(0) / 2
         crispness = (crispness + 1e-3).log()
         own = [
-            (20 * behind).asinh(),
+            _squashed(20 * behind),
             measured,
             visible,
             found.landing.ratio.log().clamp(-2, 2),
@@ -88,7 +88,7 @@ def prepare(
             2 * (facing[:, :-1] - facing[:, -1:]),
         ]
         is_cells = pad(torch.ones_like(unlike[:, :1]), (0, 0, 0, 0, 0, 0, count, 0))
-        common = [(15 * difference).asinh(), (30 * unlike).log1p(), (3 * gain.log()).expand_as(seen), is_cells]
+        common = [_squashed(15 * difference), (30 * unlike).log1p(), (3 * gain.log()).expand_as(seen), is_cells]
         common.append(2 * (seen.amax(2, keepdim=True) - 0.75).clamp_min(0))
         cues = torch.cat([pad(torch.cat(own, 2), (0, 0, 0, 0, 0, 0, 0, 1)), *common], 2)
         mosaic = mosaic[:, 0]
@@ -97,7 +97,7 @@ def prepare(
         tone = torch.cat(
             [mosaic.mean(1, keepdim=True) - 0.5, mosaic.amax(1, keepdim=True) - mosaic.amin(1, keepdim=True)], 1
         )
-        shared = [3 * tone, (30 * detail).asinh(), (30 * spread).log1p(), (20 * steps).asinh(), facing[:, -1]]
+        shared = [3 * tone, _squashed(30 * detail), (30 * spread).log1p(), _squashed(20 * steps), facing[:, -1]]
         shared += [shown[:, 0], coverage, centres(size, position)[1].expand_as(coverage), radius.expand_as(coverage)]
         confirmed = found.sight.confirmed * measured
         confirmed = confirmed.sum(1) / visible.sum(1).clamp_min(0.3) if sources.is_found else confirmed.amax(1)
@@ -115,6 +115,10 @@ def prepare(
         "depth": 1 / inverse_depth[:, 0, 0],
         "coverage": (confirmed if sources.is_found else coverage.maximum(confirmed))[:, 0],
     }
+
+
+def _squashed(values: Tensor) -> Tensor:
+    return 3 * softsign(values / 2)
 
 
 def _facing(sources: Sources, inverse_depth: Tensor) -> Tensor:

@@ -102,8 +102,8 @@ class Reader(SceneDecoder):
         if self.fused is not None:
             appearance = self.fused(drawn, _wraps(questions.camera)).appearance.flatten(0, 1)
         drawn = prepare(sources, rows["picture"], prior[:, :-1], inverse_depth, appearance, coverage, self.is_colour)
-        drawn |= {"retrieval": retrieved.cues, "retrieved": retrieved.mask, "features": features * coverage}
-        drawn["learned"] = resize(drawn["features"][:, -self.learned :], size_of(inverse_depth))
+        drawn |= {"retrieval": retrieved.cues, "retrieved": retrieved.mask, "features": features}
+        drawn["learned"] = resize(features[:, -self.learned :] * coverage, size_of(inverse_depth))
         return {name: x.unflatten(0, questions.time.shape) for name, x in drawn.items()}
 
     def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
@@ -116,10 +116,13 @@ class Reader(SceneDecoder):
         features, log_prob = drawn.pop("features"), self.retriever(drawn["retrieval"], drawn["retrieved"])
         appearance, uncertainty = self.blend(drawn, log_prob, like(size, size_of(drawn["pictures"])))
         appearance = resize(appearance, size, "bicubic" if self.is_colour else "bilinear")
+        coverage = resize(drawn["coverage"], size)
         view = View(
             appearance.clamp(0, 1) if self.is_colour and not self.training else appearance,
             resize_depth(drawn["depth"], size),
-            *(resize(x, size) for x in (drawn["coverage"], uncertainty, features)),
+            coverage,
+            resize(uncertainty, size),
+            resize(features, size) * coverage[:, None],
         )
         return view.map(lambda x: x.unflatten(0, shape))
 
