@@ -65,7 +65,8 @@ class RevisitExperiment(Experiment):
             self._warm_up = WarmUp(first, self.data, self.global_rank, self.device)
         super().on_train_start()
 
-    def losses(self, batch: Batch | int) -> dict[str, Tensor]:
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        """Of a `Batch`, or in the warm-up of a step's number."""
         if isinstance(batch, int):
             assert self._warm_up is not None and isinstance(self.model, LearnedMemory)
             source, view, truth, revisit = self._warm_up.answer(self.model)
@@ -87,8 +88,8 @@ class RevisitExperiment(Experiment):
         terms = dict(self.loss(kind)(view, appearance, depth, revisit).terms)
         if self.settings.loss.sharp and kind == "rgb":
             weight = torch.where(revisit, self.settings.loss.revisit_weight, 1.0)
-            pictures = (x.flatten(0, 1) for x in (view.appearance, appearance, weight))
-            terms |= picture_terms(*pictures, perceptual_weight=self.data.samplers[source].source.perceptual_weight)
+            answer, truth, weight = (x.flatten(0, 1) for x in (view.appearance, appearance, weight))
+            terms |= picture_terms(answer, truth, weight, self.data.samplers[source].source.perceptual_weight)
         return terms
 
     def loss(self, kind: str) -> RevisitLoss:

@@ -6,6 +6,7 @@ Building maps is most of the cost of a step, so this gives the blender many more
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from rich.progress import track
@@ -58,7 +59,8 @@ class WarmUp:
         self.settings, self.reads = data.settings.warm_up, dict[str, list[Reads]]()
         self.shares = {name: sampler.source.share for name, sampler in data.samplers.items()}
         orders, seen = Orders(data.samplers, data.settings.seed, rank), []
-        trusting = type(memory)(**memory.arguments() | {"trust_poses": True})
+        arguments: dict[str, Any] = {**memory.arguments(), "trust_poses": True}
+        trusting = type(memory)(**arguments)
         trusting.load_state_dict(memory.state_dict())
         trusting.to(device).eval()
         with blender_of(trusting).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), torch.no_grad():
