@@ -22,7 +22,7 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                     ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9)
-                    step = orthogonalise(ahead.reshape(len(weight), -1)).view(weight.shape)
+                    step = orthogonalise(ahead.reshape(*weight.shape[:1] or (1,), -1)).view(weight.shape)
                     weight.detach().mul_(1 - group["lr"] * group["weight_decay"]).sub_(step, alpha=group["lr"])
         return loss
 
