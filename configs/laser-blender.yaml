@@ -45,9 +45,9 @@ data:
     validation_worlds: 2
 
 optimizer:
-  lr: 0.006
+  lr: 0.008
   weight_decay: 0.02
 
 trainer:
-  max_steps: 3000
+  max_steps: 6000
   validations: 1
