@@ -1,4 +1,4 @@
-"""Add a folder that every later release must open: `python tests/formats/keep.py NAME MEMORY yard|rooms`.
+"""Add a folder that every later release must open: `python tests/formats/keep.py NAME MEMORY yard|rooms|floor-plan`.
 
 It holds the memory, its state part of the way through a walk, and the rest of that walk with the answers to it.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from vin.data.worlds import PictureWalk, YardWalk, fresh_rooms, fresh_yards
+from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.memory import Queries, load_memory, save_memory
 
 
@@ -16,6 +16,8 @@ from vin.memory import Queries, load_memory, save_memory
 def keep(name, memory, world):
     if world == "yard":
         walk, cut = fresh_yards(1, 0, YardWalk(steps_per_lap=30), stream="validation"), 37
+    elif world == "floor-plan":
+        walk, cut = floor_plans(1, 0, LaserRanges(frames=16, beams=40, step=(0.2, 0.2)), stream="validation"), 9
     else:
         walk, cut = fresh_rooms(1, 0, PictureWalk(frames=9, width=8, height=6), stream="validation"), 3
     after = torch.tensor([[-1, 1]])

@@ -29,7 +29,7 @@ def test_a_released_memory_goes_on_from_its_released_state(name):
     if name.startswith("learned-pictures") and name < "learned-pictures-v5":  # their calibration is worked out anew
         assert error.mean() < 0.1 * rest["answers"].std((3, 4)).mean()
     else:
-        assert error.max() < 1e-3
+        assert (error < 1e-3).all()
     if "ranges" in rest:  # a tie between two windows may fall either way
         assert (step.view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3
 
@@ -53,7 +53,7 @@ def test_released_files_are_saved_again_with_nothing_lost(name, tmp_path):
     MemoryState.load(HERE / name / "state.pt").save(tmp_path / "state.pt")
     again = load_memory(tmp_path / "memory.pt")
     view = go_on(again, name, MemoryState.load(tmp_path / "state.pt"))[0].view
-    assert torch.equal(view.appearance, go_on(memory, name)[0].view.appearance)
+    torch.testing.assert_close(vars(view), vars(go_on(memory, name)[0].view), rtol=0, atol=0)
     read = {renamed(key, [""]): x for key, x in stored.items() if key.startswith(("reader.", "writer.", "encoder."))}
     torch.testing.assert_close({key: again.state_dict()[key] for key in read}, read, rtol=0, atol=0)
 

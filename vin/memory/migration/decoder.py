@@ -16,7 +16,7 @@ from vin.memory.learned.fused import facing, in_view
 from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder
 from vin.memory.migration.calibration import calibrate
 from vin.memory.migration.networks import SUBSAMPLES, Ranger, Retoucher, Sharpener
-from vin.memory.migration.offers import consult, make_offers
+from vin.memory.migration.offers import AT_ONCE, consult, make_offers
 from vin.memory.records import View
 from vin.modules.cells import measured_cells
 from vin.modules.configurable import Configurable
@@ -27,6 +27,7 @@ from vin.modules.unet import blur, fill_holes
 
 _RANGED = 16  # cells for each ray
 _FINE = 0.45  # the radius of the sharpener's splats, in cell sizes
+_NEXT_BEST = 1 / 3  # their share of a retouched picture
 _SOFTENING = 0.5  # of the finest detail, which a loose map misplaces
 _BRISK = 4.0  # lets a lone scalar learn as fast as the layers
 
@@ -92,9 +93,8 @@ class EarlierDecoder(SceneDecoder, Configurable):
             sharp = self.sharpener(appearance, view.depth.detach()[:, None], doubts, drawn["fine"].flatten(0, 1))
             appearance = appearance.lerp(sharp, fit)
         if self.retoucher is not None and "picture" in drawn:
-            offers = make_offers(drawn, appearance, depth.unflatten(0, shape), camera)
             doubts = torch.cat([doubts, fit.expand_as(doubts[:, :1])], 1)
-            appearance = self.retoucher(appearance, depth.detach()[:, None], doubts, offers)
+            appearance = self._retouch(appearance, depth.unflatten(0, shape), doubts, drawn, camera)
         if self.temper:
             appearance = appearance.lerp(blur(appearance, 2), _SOFTENING * (1 - fit))
         if self.plain_share:
@@ -104,6 +104,20 @@ class EarlierDecoder(SceneDecoder, Configurable):
             exponent = _BRISK * self.adaptation + self.temper * metering
             appearance = appearance * _dimness(layers[0], layers[2], self.channels) ** exponent
         return replace(view, appearance=appearance, depth=depth).map(lambda x: x.unflatten(0, shape))
+
+    def _retouch(
+        self, appearance: Tensor, depth: Tensor, doubts: Tensor, drawn: dict[str, Tensor], camera: Camera
+    ) -> Tensor:
+        """From the best keyframes and, as far as there are any, from the next best."""
+        assert self.retoucher is not None
+        retouched, distance = [], depth.detach().flatten(0, 1)[:, None]
+        for part in (slice(AT_ONCE), slice(AT_ONCE, None)):
+            chosen = {name: drawn[name][:, :, part] for name in ("picture", "intrinsics", "pose")}
+            retouched.append(
+                self.retoucher(appearance, distance, doubts, make_offers(chosen, appearance, depth, camera))
+            )
+        exists = chosen["pose"].any(3).to(appearance).mean(2)
+        return retouched[0].lerp(retouched[1], _NEXT_BEST * exists.view(-1, 1, 1, 1))
 
     def _splat_finely(self, cells: Table, shown: Tensor, questions: Questions, softness: float) -> Tensor:
         """The samples within each pixel, as channels. A single row stands for all three."""

@@ -16,7 +16,7 @@ from vin.modules.surface import pixel_angle
 from vin.modules.table import align
 from vin.modules.unet import blur
 
-_CONSULTED = 4
+AT_ONCE, _CONSULTED = 4, 8  # keyframes; a retoucher was trained on the first number
 _SPREAD = 3  # blurs of the difference in exposure and tint
 
 
@@ -40,7 +40,7 @@ def consult(retriever: Retriever, scene: Scene, questions: Questions, inverse_de
 
 def make_offers(chosen: dict[str, Tensor], appearance: Tensor, depth: Tensor, camera: Camera) -> Tensor:
     """``[B * Q, K, ., H, W]``: three colours less the ``appearance``, and cues. ``depth`` is ``[B, Q, H, W]``."""
-    pictures, decoded = chosen["picture"].flatten(0, 2), appearance.repeat_interleave(_CONSULTED, 0)
+    pictures, decoded = chosen["picture"].flatten(0, 2), appearance.repeat_interleave(AT_ONCE, 0)
     size, shape = (pictures.shape[3], pictures.shape[2]), (len(pictures), -1, *depth.shape[2:])
     with torch.no_grad(), full_precision(depth):
         theirs, from_view = PinholeCamera(chosen["intrinsics"], *size), PoseTW(chosen["pose"])
@@ -66,4 +66,4 @@ def make_offers(chosen: dict[str, Tensor], appearance: Tensor, depth: Tensor, ca
         heeded = same + 0.1 * inside
     spread = blur(torch.cat([heeded * (smooth - decoded), heeded], 1), _SPREAD)
     colours = [*(x * (ours / stored) - decoded for x in (smooth, nearest)), spread[:, :3] / (spread[:, 3:] + 0.2)]
-    return torch.cat([*colours, *cues], 1).where(inside, 0).unflatten(0, (-1, _CONSULTED))
+    return torch.cat([*colours, *cues], 1).where(inside, 0).unflatten(0, (-1, AT_ONCE))
