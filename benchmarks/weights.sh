@@ -33,7 +33,7 @@ train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4
 train laser-blender --memory.start_from "$runs/laser-decoder"
 train laser-match --memory.start_from "$runs/laser-blender"
 save laser-match learned-laser \
-    '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04}'
+    '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04, "keyframe_spacing": 3}'
 
 sources=(--data.memory_maze.path "$maze" --data.real.path "$tum" --workers 3)
 batch() { echo --data.{rooms,memory_maze,real}.batch_size="$1"; }

@@ -13,6 +13,7 @@ from vin.memory.migration.memories import renamed
 
 HERE = Path(__file__).parent
 KEPT = [path.parent.name for path in sorted(HERE.glob("*/memory.pt"))]
+EARLIER_PICTURES = [f"learned-pictures-v{version}" for version in (2, 3, 4)]
 
 
 def go_on(memory, name, state=None):
@@ -25,16 +26,15 @@ def go_on(memory, name, state=None):
 def test_a_released_memory_goes_on_from_its_released_state(name):
     memory = load_memory(HERE / name / "memory.pt")
     step, rest = go_on(memory, name)
-    error = (step.view.appearance - rest["answers"]).abs()
-    if name.startswith("learned-pictures") and name < "learned-pictures-v5":  # their calibration is worked out anew
+    error, off = (step.view.appearance - rest["answers"]).abs(), step.view.depth - rest.get("ranges", step.view.depth)
+    if name in EARLIER_PICTURES:  # the calibration is worked out anew, and new frames have their holes swept
         assert error.mean() < 0.1 * rest["answers"].std((3, 4)).mean()
-    else:
-        assert (error < 1e-3).all()
-    if "ranges" in rest:  # a tie between two windows may fall either way
-        assert (step.view.depth - rest["ranges"]).abs().quantile(0.95) < 1e-3
+        assert off[:, 0].abs().max() < 1e-3 and (off / step.view.depth).abs().mean() < 0.02
+    else:  # a tie between two windows may fall either way
+        assert (error < 1e-3).all() and off.abs().quantile(0.95) < 1e-3
 
 
-@pytest.mark.parametrize("name", [f"learned-pictures-v{version}" for version in (2, 3, 4)])
+@pytest.mark.parametrize("name", EARLIER_PICTURES)
 def test_with_its_own_calibration_an_earlier_decoder_reads_a_state_to_the_digit(name, monkeypatch):
     stored = MemoryState.load(HERE / name / "state.pt").contents
     error, contrast, dimness, response = stored.get("record", torch.zeros(1, 4)).unbind(1)

@@ -1,6 +1,5 @@
 """The settings and weights of a learned memory of format versions 1 to 4 become today's."""
 
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -95,7 +94,6 @@ def _changes(settings: Mapping[str, Any], read: Mapping[str, Any]) -> dict[str, 
     }
 
 
-@functools.cache
 def _with_earlier_reads(kind: type[Memory]) -> type[Memory]:
     """A user's class builds its learned memories as it likes, and so with today's read. This one then swaps that."""
 
