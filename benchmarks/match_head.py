@@ -12,10 +12,9 @@ import torch
 from vin.data import Episode
 from vin.data.worlds import LaserRanges, floor_plans
 from vin.exams.report import print_table
-from vin.geometry import yaw_pose
+from vin.geometry import rigid
 from vin.memory import Memory, load_memory
-from vin.memory.learned.chunk import level
-from vin.memory.learned.odometry import extent
+from vin.memory.learned.search import extent
 
 _SPAN = 20
 _WALKS = {"360 beams": (360, (0.1, 0.25)), "180 beams": (180, (0.3, 0.9))}
@@ -24,9 +23,9 @@ _TRUSTS, _TOLERANCES = (-0.5, 0.5), (-0.5, 0.5)  # logs of the factors on the ha
 
 @torch.no_grad()
 def millimetres(memory: Memory, walk: Episode) -> float:
-    paths = level(memory(walk.frames()).poses), level(walk.world_from_camera)
-    found, true = (yaw_pose.between(path[:, :-_SPAN], path[:, _SPAN:]) for path in paths)
-    return 1000 * float(extent(yaw_pose.between(true, found)).median(1).values.log().mean().exp())
+    paths = memory(walk.frames()).poses, walk.world_from_camera
+    found, true = ((path[:, :-_SPAN].inverse() @ path[:, _SPAN:]).matrix() for path in paths)
+    return 1000 * float(extent(rigid.between(true, found)).median(1).values.log().mean().exp())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,10 +38,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (beams, step) in _WALKS.items():
         ranges = LaserRanges(frames=options.frames, step=step, beams=beams, chairs=(0, 16), exact_odometry_share=0)
         walks[name] = floor_plans(options.worlds, 1, ranges, stream="validation")
-    memories = {"network": load_memory(options.memory, pose_tolerance=0.0)}
+    memories = {"network": load_memory(options.memory)}
     constant = [*memories["network"].settings["constant_heads"], "match"]
     for pair in itertools.product(_TRUSTS, _TOLERANCES):
-        memories[f"constant {pair}"] = memory = load_memory(options.memory, pose_tolerance=0.0, constant_heads=constant)
+        memories[f"constant {pair}"] = memory = load_memory(options.memory, constant_heads=constant)
         memory.get_parameter("tracker.matcher.information.constant").data = torch.tensor(pair)
     rows = [
         {"head": head} | {name: millimetres(memory, walk) for name, walk in walks.items()}

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from vin.data import Episode, episode_arrays, write_episode_file
 from vin.data.worlds import PictureWalk, fresh_rooms
-from vin.memory.learned.chunk import level
 
 
 def room_walk(frames: int, width: int, height: int) -> Episode:
@@ -56,6 +56,7 @@ def write_carmen(folder: Path, episode: Episode) -> Path:
     scans = episode.frames().depth[0, :, 0].flip(-1).numpy().astype(float).round(2)
     for name, poses in (("raw.clf", episode.odom_from_camera), ("corrected.log", episode.world_from_camera)):
         with (folder / name).open("w") as file:
-            for time, (scan, pose) in enumerate(zip(scans, level(poses)[0][:, [1, 2, 0]].tolist(), strict=True)):
+            planar = torch.cat([poses.t[0, :, :2], poses.R[0, :, 1, 2:].atan2(poses.R[0, :, 0, 2:])], 1)
+            for time, (scan, pose) in enumerate(zip(scans, planar.tolist(), strict=True)):
                 print("FLASER", len(scan), *scan, *pose, *pose, time, "robot", time, file=file)
     return folder

@@ -22,7 +22,7 @@ tracking='{"trust_poses": false, "chunk": 6, "closure_overlap": 0.8, "momentum":
 save yard-long learned-yard "$tracking"
 
 train yard-drift --name aligned --memory.start_from "$runs/yard" \
-    --memory.init_args.constant_heads '[match, odometry, edge, write, erase]'
+    --memory.init_args.constant_heads '[match, edge, write, erase]'
 train yard-decoder --name aligned-decoder --memory.start_from "$runs/aligned"
 train yard-long --name aligned-long --memory.start_from "$runs/aligned-decoder"
 # The match constants of both shipped memories were then raised, by 0.5 and 0.35: the best of a few on validation yards.
@@ -33,7 +33,7 @@ train laser-decoder --memory.start_from "$runs/laser" --data.coarse.batch_size 4
 train laser-blender --memory.start_from "$runs/laser-decoder"
 train laser-match --memory.start_from "$runs/laser-blender"
 save laser-match learned-laser \
-    '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "pose_tolerance": 0.04, "keyframe_spacing": 3}'
+    '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "keyframe_spacing": 3}'
 
 sources=(--data.memory_maze.path "$maze" --data.real.path "$tum" --workers 3)
 batch() { echo --data.{rooms,memory_maze,real}.batch_size="$1"; }
@@ -43,7 +43,7 @@ train rgbd-decoder "${sources[@]}" $(batch 12) --memory.start_from "$runs/rgbd" 
 train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder" --batches 92 --trainer.max_steps 9000
 train rgbd-retoucher "${sources[@]}" --memory.start_from "$runs/rgbd-sharpener"
 save rgbd-retoucher learned-rgbd \
-    '{"trust_poses": false, "chunk": 8, "track_colour": true, "temper": true, "plain_share": 0.5}'
+    '{"trust_poses": false, "chunk": 8, "temper": true, "plain_share": 0.5}'
 
 for rival in gru transformer keyframe-attention; do
     train "$rival" "${sources[@]}"

@@ -31,7 +31,9 @@ def test_a_released_memory_goes_on_from_its_released_state(name):
         assert error.mean() < 0.1 * rest["answers"].std((3, 4)).mean()
         assert off[:, 0].abs().max() < 1e-3 and (off / step.view.depth).abs().mean() < 0.02
     else:  # a tie between two windows may fall either way
-        assert (error < 1e-3).all() and off.abs().quantile(0.95) < 1e-3
+        assert (error[:, 0] < 1e-3).all() and off[:, 0].abs().quantile(0.95) < 1e-3
+        # New frames meet a tracker that has to estimate the odometry's noise afresh.
+        assert (error < 0.03).all() and off.abs().quantile(0.95) < 0.02
 
 
 @pytest.mark.parametrize("name", EARLIER_PICTURES)

@@ -9,9 +9,8 @@ import torch
 
 from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
 from vin.errors import InputError
-from vin.geometry import AngularCamera, PinholeCamera, PoseTW, yaw_pose
+from vin.geometry import AngularCamera, PinholeCamera, PoseTW, rigid
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, RevisitLoss
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.spheres import pool, weigh
 from vin.modules.table import Table
 
@@ -22,7 +21,7 @@ def strips(**settings):
 
 
 def pictures(**settings):
-    return LearnedMemory(3, "rgb", matches=128, blender_widths=(8, 8), track_colour=True, **settings).double().eval()
+    return LearnedMemory(3, "rgb", matches=128, blender_widths=(8, 8), **settings).double().eval()
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +120,7 @@ def test_a_reset_item_starts_afresh(case):
 def test_the_odometry_frame_means_nothing(case):
     memory, episode = case
     frames, queries = episode.frames(), ask_everywhere(episode)
-    elsewhere = PoseTW.from_yaw(torch.tensor(2.5).double(), torch.tensor([500.0, -70.0, 3.0]).double())
+    elsewhere = rigid.as_pose(rigid.to_matrix(torch.tensor([0.7, -1.0, 2.5, 500.0, -70.0, 3.0]).double()))
     moved = Frames(frames.appearance, frames.depth, frames.camera, elsewhere @ frames.odom_from_camera)
     here, there = memory(frames, queries), memory(moved, queries)
     assert_same_view(here.view, there.view)
@@ -184,13 +183,8 @@ def test_normals_follow_a_curved_surface():
     def normal_error(follow):
         memory = LearnedMemory(0, "none", trust_poses=True, follow_curves=follow).double()
         state = memory.observe(None, Frames(depth[:, :, None][:, :, :0], depth, camera, poses))
-        cells, home = Committed.of(state.contents).cells, state.contents["home"]
-        outwards = memory.map_points(state).points
-        return (
-            (yaw_pose.turn(home[:, :1], cells["normal"]) - 4 * outwards)
-            .norm(dim=-1)[outwards.norm(dim=-1) < 0.3]
-            .median()
-        )
+        cells = memory.map_points(state)
+        return (cells.normal - 4 * cells.points).norm(dim=-1)[cells.points.norm(dim=-1) < 0.3].median()
 
     assert normal_error(True) < 0.5 * normal_error(False)
 
@@ -224,7 +218,6 @@ def test_a_full_circle_has_no_seam():
         {"channels": 0},
         {"constant_heads": ["nose"]},
         {"decoder_widths": [], "appearance": "labels"},
-        {"pose_tolerance": -1},
         {"blender_widths": (0,)},
         {"capacity": 0},
         {"views": 1.5},

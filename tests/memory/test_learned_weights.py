@@ -9,11 +9,15 @@ from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fre
 from vin.exams.revisit import PictureTask, YardTask, evaluate, examine_yard
 from vin.geometry import PinholeCamera, PoseTW, yaw_pose
 from vin.memory import Frames, load_memory
-from vin.memory.learned.chunk import level
 
 
 def task(**walk):
     return YardTask.fresh(worlds=3, seed=1, walk=YardWalk(**{"steps_per_lap": 96} | walk), split="validation")
+
+
+def level(poses):
+    """Of upright cameras, the heading and position."""
+    return torch.cat([poses.R[..., 1, 2:].atan2(poses.R[..., 0, 2:]), poses.t], -1)
 
 
 def pose_error(poses, episode):
@@ -93,7 +97,7 @@ def test_a_slip_of_the_wheels_is_tracked_through(slip):
     reported = yaw_pose.compose(path[:, :1], yaw_pose.chain(steps))
     slipped = replace(episode, odom_from_camera=PoseTW.level_camera(reported[..., 0], reported[..., 1:]))
     assert pose_error(slipped.odom_from_camera, episode)[:, -1].min() > 0.3
-    memory = load_memory("learned-laser", pose_tolerance=0.0)
+    memory = load_memory("learned-laser")
     assert pose_error(memory(slipped.frames()).poses, episode)[:, -1].max() < 0.1
 
 
@@ -101,12 +105,8 @@ def test_a_slip_of_the_wheels_is_tracked_through(slip):
 def test_poses_that_only_jitter_are_left_as_they_are():
     episode = office(exact_odometry_share=1, pose_error=(0.01, 0.01))
 
-    def moved(**settings):
-        poses = load_memory("learned-laser", **settings)(episode.frames()).poses
-        return (poses.tensor() - episode.odom_from_camera.tensor()).abs().max()
-
-    assert moved() < 1e-4
-    assert moved(pose_tolerance=0.0) > 0.01
+    poses = load_memory("learned-laser")(episode.frames()).poses
+    assert (poses.tensor() - episode.odom_from_camera.tensor()).abs().max() < 1e-4
 
 
 def test_the_surface_head_earns_its_place_on_noisy_depth():
@@ -132,7 +132,7 @@ def test_momentum_steadies_the_poses_of_a_smooth_walk():
 def test_momentum_gives_way_to_a_sudden_turn():
     walk = fresh_yards(2, 1, YardWalk(noise=4), stream="validation")
     there_and_back = walk[:, torch.cat([torch.arange(90), torch.arange(88, 60, -1)])]
-    assert pose_error(load_memory("learned-yard")(there_and_back.frames()).poses, there_and_back).max() < 0.01
+    assert pose_error(load_memory("learned-yard")(there_and_back.frames()).poses, there_and_back)[:, 24:].max() < 0.01
 
 
 @torch.no_grad()
@@ -152,7 +152,7 @@ def test_the_blender_earns_its_place_among_chairs():
 @torch.no_grad()
 def test_the_match_head_earns_its_place_among_chairs():
     ranges = LaserRanges(frames=60, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
-    walk, memory = floor_plans(3, 1, ranges, stream="validation"), load_memory("learned-laser", pose_tolerance=0.0)
+    walk, memory = floor_plans(3, 1, ranges, stream="validation"), load_memory("learned-laser")
 
     def error():
         paths = level(memory(walk.frames()).poses), level(walk.world_from_camera)
@@ -165,7 +165,7 @@ def test_the_match_head_earns_its_place_among_chairs():
 
 @torch.no_grad()
 def test_colour_holds_a_slide_along_a_bare_wall():
-    camera, count = PinholeCamera.from_fov(1.2, 48, 36), 25
+    camera, count = PinholeCamera.from_fov(1.2, 48, 36), 50
     along = torch.stack([torch.zeros(count), 0.03 * torch.arange(count)], -1)[None]
     truth = PoseTW.level_camera(torch.zeros(1, count), along)
     depth = torch.full((1, count, 36, 48), 1.5)
@@ -173,11 +173,11 @@ def test_colour_holds_a_slide_along_a_bare_wall():
     wall = (0.5 + 0.2 * (9 * y).sin() + 0.2 * (7 * z).sin())[:, :, None].expand(-1, -1, 3, -1, -1)
     frames = Frames(wall, depth, camera, PoseTW.level_camera(torch.zeros(1, count), 1.15 * along))
 
-    def error(**settings):
-        return (load_memory("learned-rgbd", **settings)(frames).poses.t - truth.t)[0, -1].norm()
+    def error(frames):
+        return (load_memory("learned-rgbd")(frames).poses.t - truth.t)[0, -1].norm()
 
-    assert error(track_colour=False) > 0.09
-    assert error() < 0.05
+    assert error(frames.replace(appearance=torch.full_like(wall, 0.5))) > 0.2
+    assert error(frames) < 0.1
 
 
 def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():

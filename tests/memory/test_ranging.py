@@ -10,8 +10,8 @@ from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fre
 from vin.geometry import AngularCamera, PoseTW
 from vin.memory import Frames, LearnedMemory, View
 from vin.memory.learned.candidates import CELL_CUES, CUES, cell_candidates, tally
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.ranges import RangeBlender, Ranges
+from vin.memory.learned.state import Committed
 
 
 def scanner(**settings):

@@ -1,4 +1,4 @@
-"""One frame a call, where tracking waits until someone asks."""
+"""One frame a call."""
 
 import copy
 from dataclasses import replace
@@ -42,14 +42,12 @@ def test_every_state_is_that_of_one_long_call(memory, frames, missing):
         torch.testing.assert_close(*(vars(memory.predict(x, ahead)) for x in (state, whole)), atol=1e-5, rtol=0)
 
 
-def test_frames_are_tracked_at_commits_and_once_when_asked(memory, frames):
-    calls = []
-    memory.tracker.register_forward_hook(lambda *_: calls.append(None))
+def test_each_frame_is_matched_with_the_map_once(memory, frames):
+    matched = []
+    memory.tracker.matcher.register_forward_hook(lambda _, inputs, __: matched.append(inputs[2].mask.shape[1]))
     state = stream(memory, frames[:1])[-1]
-    assert len(calls) == 3
-    for _ in range(2):
-        memory.predict(state, state.pose.inverse() @ state.pose)
-    assert len(calls) == 4
+    memory.predict(state, PoseTW.identity(1, dtype=torch.float64))
+    assert matched == [1] * 16
 
 
 def test_hooks_and_subclasses_see_every_call(memory, frames):
@@ -66,14 +64,6 @@ def test_hooks_and_subclasses_see_every_call(memory, frames):
     assert len(calls) == 6
 
 
-def test_the_weights_of_the_moment_decide_the_pose(memory, frames):
-    expected, state = stream(memory, frames)[-1].pose, stream(memory, frames)[-1]
-    with torch.no_grad():
-        for weight in memory.float().tracker.parameters():
-            weight.add_(1)
-    torch.testing.assert_close(state.pose.tensor(), expected.tensor(), atol=1e-12, rtol=0)
-
-
 def test_it_is_a_state_like_any_other(memory, frames, tmp_path):
     def saved(state):
         state.save(tmp_path / "state.pt")
@@ -86,4 +76,4 @@ def test_it_is_a_state_like_any_other(memory, frames, tmp_path):
 
     view = memory.predict(stream(memory, frames[:, :4])[-1], PoseTW.identity(2, dtype=torch.float64))
     view.depth.sum().backward()
-    assert memory.reader.decoder.net.out.weight.grad.any()
+    assert memory.reader.fused.decoder.net.out.weight.grad.any()

@@ -1,10 +1,8 @@
-import math
-
 import pytest
 import torch
 
-from vin.geometry import AngularCamera, PinholeCamera, yaw_pose
-from vin.modules.cells import merge, turn_moments, view_harmonics
+from vin.geometry import AngularCamera, PinholeCamera, rigid
+from vin.modules.cells import merge, moment_rotations, view_harmonics
 from vin.modules.flying_pixels import land_flying_pixels
 from vin.modules.surface import estimate_surface, guess_missing, relative_noise
 from vin.modules.surface_head import SurfaceHead
@@ -62,9 +60,9 @@ def test_missing_depth_is_guessed_from_around_it_and_marked_as_noisy():
 
 @pytest.mark.parametrize("lmax", [0, 1, 2, 3])
 def test_moments_turn_as_their_directions_do(lmax):
-    directions, yaw = torch.randn(20, 3, **DOUBLE), torch.rand(20, **DOUBLE) * math.tau
-    expected = view_harmonics(yaw_pose.turn(yaw, directions), lmax)[:, 1:]
-    torch.testing.assert_close(turn_moments(yaw, view_harmonics(directions, lmax)[:, 1:]), expected)
+    directions, rotation = torch.randn(20, 3, **DOUBLE), rigid.exp(torch.randn(3, **DOUBLE))
+    before, after = (view_harmonics(x, lmax)[:, 1:] for x in (directions, directions @ rotation.T))
+    torch.testing.assert_close(before @ moment_rotations(rotation, lmax), after)
 
 
 def test_merging_averages_a_voxel_but_not_two_faces_or_foreign_cells():

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vin.geometry.pose import PoseTW
+
 
 @lru_cache
 def _tables(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,6 +109,11 @@ def adjoint(a_from_b: Tensor) -> Tensor:
     return torch.cat([pad(rotations, (0, 3)), torch.cat([swung, rotations], -1)], -2)
 
 
-def orthonormalise(rotations: Tensor) -> Tensor:
-    """Undo the rounding errors that a long product of rotations gathers."""
-    return 1.5 * rotations - 0.5 * rotations @ rotations.mT @ rotations
+def as_pose(poses: Tensor) -> PoseTW:
+    return PoseTW.from_Rt(poses[..., :3, :3], poses[..., :3, 3])
+
+
+def as_rigid(poses: Tensor) -> PoseTW:
+    """Without the rounding errors that a long product of rotations gathers, or that a text file leaves."""
+    rotations = poses[..., :3, :3]
+    return PoseTW.from_Rt(1.5 * rotations - 0.5 * rotations @ rotations.mT @ rotations, poses[..., :3, 3])

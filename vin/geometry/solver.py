@@ -119,7 +119,15 @@ def _evaluate(problem: Problem, parameters: Tensor) -> NormalEquations:
     return there if isinstance(there, NormalEquations) else normal_equations(there, parameters.shape[1])
 
 
-def _newton_step(equations: NormalEquations, wanted: Tensor | None) -> Tensor:
+def newton_step(hessian: Tensor, gradient: Tensor) -> Tensor:
+    """One step ``[..., K]`` from dense normal equations ``[..., K, K]`` and ``[..., K, 1]``; 0 where they fail.
+
+    This is for loops that choose their residuals afresh at each step, so that no two costs can be compared.
+    """
+    return -torch.linalg.solve_ex(hessian, gradient).result[..., 0].nan_to_num(0.0, 0.0, 0.0)
+
+
+def _descent(equations: NormalEquations, wanted: Tensor | None) -> Tensor:
     return -equations.hessian.inverse(wanted)(equations.gradient[..., None])[..., 0]
 
 
@@ -144,7 +152,7 @@ def _descend(
     running = ~converged if active is None else active
     # Near a minimum, costs differ by rounding error alone, which must not veto a step.
     slack = 1 + (1e-11 if cost.dtype == torch.float64 else 1e-5)
-    step, previous = _newton_step(equations, running), None
+    step, previous = _descent(equations, running), None
     for iteration in range(iterations):
         length = step.abs().amax(1)
         running = running & (length < torch.inf)
@@ -173,7 +181,7 @@ def _descend(
         hessian = Hessian(values, size, hessian.positions)
         if last:
             break
-        step = torch.where(better[:, None], _newton_step(equations, better), step / 4)
+        step = torch.where(better[:, None], _descent(equations, better), step / 4)
     return Solution(parameters, hessian, cost, steps, converged)
 
 

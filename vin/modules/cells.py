@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import yaw_pose
+from vin.geometry import PoseTW
 from vin.modules.directions import direction_harmonics
-from vin.modules.table import Table, flat_rows
+from vin.modules.table import Table, flat_rows, take_rows
 
 _MEANS = {
     "position": "precision",
@@ -38,18 +38,19 @@ _GRID_OFFSET = 0.382  # keeps walls at round coordinates off the voxels' faces
 
 
 def view_harmonics(towards_camera: Tensor, lmax: int) -> Tensor:
-    """Harmonics of z-up directions, permuted so that e3nn's polar axis is up and a yaw only shifts their phases."""
+    """Harmonics of directions, with z as their polar axis."""
     return direction_harmonics(towards_camera.roll(-1, -1), lmax)
 
 
-def turn_moments(yaw: Tensor, moments: Tensor) -> Tensor:
-    """The moments ``[..., M]`` after their directions turn about z by ``yaw`` ``[...]``."""
-    lmax = math.isqrt(moments.shape[-1] + 1) - 1
-    orders = [order for degree in range(1, lmax + 1) for order in range(-degree, degree + 1)]
-    order = torch.tensor(orders, dtype=torch.long, device=yaw.device)
-    partner = torch.arange(len(orders), device=yaw.device) - 2 * order
-    phase = yaw[..., None] * order
-    return phase.cos() * moments - phase.sin() * moments[..., partner]
+def moment_rotations(rotations: Tensor, lmax: int) -> Tensor:
+    """The matrices ``[..., M, M]`` that multiply rows of moments when their directions make ``rotations``.
+
+    Harmonics of one degree turn among themselves, so those of enough fixed directions settle the matrix.
+    """
+    turn = torch.arange(2 * (lmax + 1) ** 2, dtype=torch.float64, device=rotations.device)
+    probes = torch.stack([(2.4 * turn).cos(), (2.4 * turn).sin(), (3 * (turn + 0.5) / len(turn) - 1.5).tan()], -1)
+    before, after = (view_harmonics(x, lmax)[..., 1:] for x in (probes, probes @ rotations.double().mT))
+    return (torch.linalg.pinv(before) @ after).to(rotations)
 
 
 def maturity(weight: Tensor) -> Tensor:
@@ -67,12 +68,14 @@ def measured_cells(cells: Table, measured_at: int | None) -> Table:
     return cells if measured_at is None else cells.keep(cells["features"][..., measured_at] > 0.5)
 
 
-def move(cells: Table, motion: Tensor) -> Table:
-    """Carry each cell by its own yaw and translation, ``[B, N, 4]``."""
+def move(cells: Table, motions: PoseTW) -> Table:
+    """Carry each cell by the motion of its owner, ``[B, P]``."""
+    own, lmax = motions.take(cells["owner"]), math.isqrt(cells["moments"].shape[2] + 1) - 1
+    turning = take_rows(moment_rotations(motions.R, lmax), cells["owner"])
     return cells.update(
-        position=yaw_pose.transform(motion, cells["position"]),
-        normal=yaw_pose.turn(motion[..., 0], cells["normal"]),
-        moments=turn_moments(motion[..., 0], cells["moments"]),
+        position=own.transform(cells["position"]),
+        normal=own.rotate(cells["normal"]),
+        moments=(cells["moments"][..., None] * turning).sum(2),
     )
 
 

@@ -126,7 +126,9 @@ def _chords(
     """The chords to the neighbours along ``axis``, over their squared lengths, and which stay on the surface."""
     depths = _window(depth, axis, wraps)
     steps, known = depths.diff(dim=0), (depths[1:] > 0) & (depths[:-1] > 0)
-    alike = (steps.diff(dim=0).abs() < 0.3 * steps[1:].abs()) & known[1:] & known[:-1]
+    # Towards the horizon each step along a plane is longer than the last, but its inverse depth stays even.
+    even = depths.reciprocal().diff(dim=0)
+    alike = (even.diff(dim=0).abs() < 0.3 * even[1:].abs()) & known[1:] & known[:-1]
     joined = known & (steps.abs() < _STEEPEST * pixel + 4 * noise)
     joined[1:] |= alike
     joined[:-1] |= alike

@@ -1,8 +1,8 @@
 """The tables of places and edges: which part of the map is near by way of the graph, and how the graph moves it.
 
-A place holds an ``anchor`` (map-from-place, as yaw and translation), its ``descriptors``, and its ``reach``: the
-length of the shortest way to it from the current place. An edge holds its ``ends``, their relative ``motion`` and
-its ``information``.
+A place holds an ``anchor`` (map-from-place: the pose of the camera that founded it), its ``descriptors``, and its
+``reach``: the length of the shortest way to it from the current place. An edge holds its ``ends``, their relative
+``motion`` and its ``information``.
 """
 
 from __future__ import annotations
@@ -37,25 +37,22 @@ class Atlas:
         """For the batch of ``like`` ``[B, ...]``, with one masked row in each table so that any index 0 is safe."""
         zeros, nothing = like.new_zeros, like.new_zeros(len(like), 1, dtype=torch.bool)
         rows = nothing.shape
-        places = {"anchor": zeros(*rows, 4), "descriptors": zeros(*rows, *descriptor), "reach": zeros(rows)}
-        edges = {"ends": zeros(*rows, 2).long(), "motion": zeros(*rows, 4), "information": zeros(*rows, 4, 4)}
+        places = {"anchor": zeros(*rows, 12), "descriptors": zeros(*rows, *descriptor), "reach": zeros(rows)}
+        edges = {"ends": zeros(*rows, 2).long(), "motion": zeros(*rows, 12), "information": zeros(*rows, 6, 6)}
         return cls(Table(places, nothing), Table(edges, nothing), zeros(len(like)).long())
 
-    def anchor(self, index: Tensor) -> Tensor:
-        return take_rows(self.places["anchor"], index)
-
     def map_from_place(self, index: Tensor) -> PoseTW:
-        anchor = self.anchor(index)
-        return PoseTW.from_yaw(anchor[..., 0], anchor[..., 1:])
+        return PoseTW(take_rows(self.places["anchor"], index))
 
     def near(self, radius: float) -> Tensor:
         """The places ``[B, P]`` that are known to line up with the current one."""
         return self.places.mask & (self.places["reach"] <= radius)
 
-    def visit(self, pose: Tensor, descriptor: Tensor, items: Tensor, reusable: Tensor, spacing: float) -> Atlas:
-        """Make current, for ``items``, a ``reusable`` place within ``spacing`` of ``pose`` ``[B, 4]``, or a new one."""
+    def visit(self, pose: PoseTW, descriptor: Tensor, items: Tensor, reusable: Tensor, spacing: float) -> Atlas:
+        """Make current, for ``items``, a ``reusable`` place within ``spacing`` of ``pose`` ``[B]``, or a new one."""
         places = self.places.update(position=_locator(self.places["anchor"]).where(reusable[..., None], torch.inf))
-        columns = {"anchor": pose, "descriptors": descriptor, "reach": pose[:, 0] * 0, "position": _locator(pose)}
+        columns = {"anchor": pose.tensor(), "descriptors": descriptor, "reach": torch.zeros_like(pose.t[:, 0])}
+        columns["position"] = _locator(pose.tensor())
         admission = admit(places, Table(columns, items).map(lambda x: x[:, None]), spacing)
         stored = Table({name: admission.places[name] for name in self.places.columns}, admission.places.mask)
         return Atlas(stored, self.edges, admission.index[:, 0].where(items, self.current))
@@ -65,20 +62,28 @@ class Atlas:
         pair = torch.stack([other, self.current], -1)[:, None]
         return self.edges.mask & (self.edges["ends"].sort().values == pair.sort().values).all(-1)
 
-    def link(self, other: Tensor, motion: Tensor, information: Tensor, items: Tensor) -> Atlas:
+    def link(self, other: Tensor, motion: PoseTW, information: Tensor, items: Tensor) -> Atlas:
         """For ``items``, make this the one edge from ``other`` to the current place."""
-        columns = {"ends": torch.stack([other, self.current], -1), "motion": motion, "information": information}
+        columns = {
+            "ends": torch.stack([other, self.current], -1),
+            "motion": motion.tensor(),
+            "information": information,
+        }
         edges = self.edges.keep(~(self.joins(other) & items[:, None]))
         return replace(self, edges=edges.append(Table(columns, items).map(lambda x: x[:, None])).compact(1))
 
     def graph(self) -> Edges:
         return Edges(self.edges["ends"], self.edges["motion"], self.edges["information"], self.edges.mask)
 
-    def distances(self, source: Tensor) -> Tensor:
-        """The length of the shortest way from place ``source`` ``[B]`` to every place, ``[B, P]``."""
+    def distances(self, source: Tensor, length: Tensor | None = None) -> Tensor:
+        """The length of the shortest way from place ``source`` ``[B]`` to every place, ``[B, P]``.
+
+        By default an edge's ``length`` ``[B, E]`` is about its metres.
+        """
         (batch, count), edges = self.places.mask.shape, self.edges
-        length = edges["motion"][..., 1:].detach().norm(dim=-1).clamp(0.3, _LONGEST_EDGE)
-        length = length.where(edges["information"][..., 0, 0] > 2 * NO_INFORMATION, UNCONNECTED)
+        if length is None:
+            length = edges["motion"][..., 9:].detach().norm(dim=-1).clamp(0.3, _LONGEST_EDGE)
+        length = length.where(edges["information"].flatten(2).amax(2) > 2 * NO_INFORMATION, UNCONNECTED)
         offset, exists = np.arange(batch) * count, edges.mask.cpu().numpy()
         first, second = (edges["ends"].cpu().numpy() + offset[:, None, None])[exists].astype(np.int32).T
         graph = csr_array((length.cpu().numpy()[exists], (first, second)), shape=(batch * count,) * 2)
@@ -91,6 +96,5 @@ class Atlas:
 
 
 def _locator(pose: Tensor) -> Tensor:
-    """A point whose distance from another's is their separation in position and heading."""
-    heading = _METRES_PER_RADIAN * torch.stack([pose[..., 0].cos(), pose[..., 0].sin()], -1)
-    return torch.cat([pose[..., 1:], heading], -1).detach()
+    """A point whose distance from another's is their separation in position and rotation."""
+    return torch.cat([pose[..., 9:], pose[..., :9] * (_METRES_PER_RADIAN / 2**0.5)], -1).detach()

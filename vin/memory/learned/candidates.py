@@ -11,9 +11,9 @@ from torch.nn.functional import normalize, pad
 
 from vin.geometry import AngularCamera, Camera, PoseTW
 from vin.geometry.z_buffer import find_pixels
+from vin.memory.learned.associate import dot
 from vin.memory.learned.grids import resize_depth, size_of
 from vin.memory.learned.retrieve import CUES as RETRIEVAL_CUES
-from vin.memory.learned.sighting import dot
 from vin.memory.learned.warp import Sources
 from vin.modules.cells import maturity, view_harmonics
 from vin.modules.constants import constant
@@ -75,7 +75,7 @@ def cell_candidates(
     ray, size = rays[pairs.view, pairs.column], near["size"]
     arm, normal = near["position"] - targets.t[pairs.view], normalize(near["normal"], dim=-1, eps=1e-6)
     along, facing = dot(arm, ray), -dot(normal, ray)
-    aside, tilt = (torch.linalg.cross(ray, x)[:, 2] for x in (arm, normal))
+    aside, tilt = (dot(torch.linalg.cross(x, ray), targets.R[pairs.view, :, 1]) for x in (arm, normal))
     # Where the ray meets the cell's tangent; a grazing one may do so far outside the cell.
     slide = -aside * tilt * facing / (facing.square() + 0.01) / size
     counts = near["tally"]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
-from vin.geometry.yaw_pose import turn_plane
+from vin.geometry import AngularCamera, Camera, PinholeCamera
 from vin.modules.constants import constant
 from vin.modules.surface import pixel_angle
 from vin.modules.table import Table, take_rows
@@ -129,25 +128,3 @@ class Chunk:
 
     def __getitem__(self, index: tuple[slice | Tensor, slice]) -> Chunk:
         return Chunk(self.packed[index], self.camera[index], self.mask[index])
-
-
-def level(map_from_camera: PoseTW) -> Tensor:
-    """A camera's heading and position, ``[..., 4]``: the part of its pose that drifts."""
-    right_x, _, ahead_x, right_y, _, ahead_y, *_, x, y, z = map_from_camera.tensor().unbind(-1)
-    return torch.stack([torch.atan2(ahead_y + right_x, ahead_x - right_y), x, y, z], -1)
-
-
-def carry(motion: Tensor, poses: PoseTW) -> PoseTW:
-    """``poses`` ``[B, T]`` after the whole map makes a ``motion`` ``[B, 4]``: a yaw and a translation."""
-    yaw, shift = motion[:, None].split([1, 3], -1)
-    east, north, up, x, y, z = poses.tensor().split([3, 3, 3, 1, 1, 1], -1)
-    cos, sin = yaw.cos(), yaw.sin()
-    position = torch.cat([*turn_plane(cos, sin, x, y), z], -1) + shift
-    return PoseTW(torch.cat([*turn_plane(cos, sin, east, north), up, position], -1))
-
-
-def nudge(map_from_camera: PoseTW, change: Tensor) -> PoseTW:
-    """Turn each camera on its spot by ``change[..., 0]``, and shift it by the rest."""
-    yaw, shift = change.split([1, 3], -1)
-    east, north, up, position = map_from_camera.tensor().split(3, -1)
-    return PoseTW(torch.cat([*turn_plane(yaw.cos(), yaw.sin(), east, north), up, position + shift], -1))

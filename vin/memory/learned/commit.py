@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vin.geometry import PinholeCamera, PoseTW, yaw_pose
-from vin.memory.learned.chunk import Chunk, carry, level
-from vin.memory.learned.committed import Committed
+from vin.geometry import PinholeCamera, PoseTW, rigid
+from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.depth import commit_depth
-from vin.memory.learned.depth_model import is_metric
-from vin.memory.learned.edges import link_step
+from vin.memory.learned.graph import link_step, position_variance
+from vin.memory.learned.grids import size_of
 from vin.memory.learned.holes import sweep_holes
+from vin.memory.learned.residuals import observable
 from vin.memory.learned.scale import to_map
-from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.tracking import Track
+from vin.memory.learned.state import Committed
+from vin.memory.learned.track import Track
 from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.modules.cells import measured_cells, move
-from vin.modules.table import Table, take_rows
+from vin.modules.constants import constant
+from vin.modules.filters import resize
+from vin.modules.table import Table
 
 if TYPE_CHECKING:
     from vin.memory.learned.memory import LearnedMemory
-
-_REACHABLE = 12.0  # tolerances; if a smaller misfit at a return is drift, tracking will meet it and take over
 
 
 def commit(
@@ -37,59 +38,63 @@ def commit(
     recognition: list[Tensor],
 ) -> Committed:
     """For ``items`` ``[B]``. In training, the place head's loss is added to ``recognition``."""
+    if track.acquittal is not None:
+        passed = items & before.belief.is_on_trial() & ~track.belief.is_on_trial() & ~track.belief.drifts()
+        before = _on_the_odometry(before, track.acquittal.where(passed), passed)
     if before.scale is not None:
         before, rows = commit_depth(memory.encode, before, rows.keep(items[:, None]), track.smoothed, chunk.camera)
         chunk = Chunk.of(rows, chunk.camera, memory.measured_at)
     elif memory.measured_at is not None and isinstance(chunk.camera, PinholeCamera):
         swept = sweep_holes(before, rows, track.smoothed, chunk.camera, memory.measured_at)
         rows, chunk = swept, chunk if swept is rows else Chunk.of(swept, chunk.camera, memory.measured_at)
-    cells, poses = before.cells, to_map(track.smoothed, before.scale)
-    metric = is_metric(track.belief)
+    cells, poses, belief, lost = before.cells, to_map(track.smoothed, before.scale), track.belief, track.lost & items
+    metric = belief.is_metric()
     if not metric.all():
         factor = torch.ones_like(chunk.depth)
-        factor[~metric] = unwarp(chunk[~metric, :], poses[~metric], memory.tracker.colours)
-        chunk = chunk.scaled(factor).warped(LEFT_OVER * track.belief.warp * ~metric)
+        factor[~metric] = unwarp(chunk[~metric, :], poses[~metric], memory.channels * memory.tracker.settings.is_colour)
+        chunk, depth = chunk.scaled(factor).warped(LEFT_OVER * belief.warp * ~metric), rows["picture_depth"]
+        rows = rows.update(picture_depth=depth * resize(factor.view_as(rows["depth"]), size_of(depth)))
     # After a kidnap only the last frame is written: it starts a new stretch, which a closure will join up.
-    lost = track.lost[:, -1] & items
     is_last = torch.arange(chunk.mask.shape[1], device=items.device) == chunk.mask.shape[1] - 1
     chunk = chunk.keep(items[:, None] & (is_last | ~lost[:, None]))
     last = chunk.image(-1)
     descriptor = memory.place_encoder(last.depth, last.normal, last.features)
     if memory.training and memory.recognise:
-        recognition.append(memory.closer.recognition_loss(before.atlas, descriptor, level(poses[:, -1]), items))
+        recognition.append(memory.closer.recognition_loss(before.atlas, descriptor, poses[:, -1], items))
     reusable = before.atlas.near(memory.local_radius) & ~lost[:, None]
-    atlas = before.atlas.visit(level(poses[:, -1]), descriptor, items, reusable, memory.place_spacing)
+    atlas = before.atlas.visit(poses[:, -1], descriptor, items, reusable, memory.place_spacing)
     moved = items & before.atlas.places.mask.any(1) & (atlas.current != before.atlas.current)
     if moved.any():
-        atlas = link_step(atlas, before.atlas.current, moved, lost, track.belief, memory.step_edge)
+        axes = constant(observable(chunk.camera), belief.steps)
+        atlas = link_step(atlas, before.atlas.current, moved, lost, poses[:, -1], belief, axes, memory.step_edge)
         atlas = atlas if memory.trust_poses else atlas.surveyed()
 
+    correction = before.correction
     if not memory.trust_poses:
-        proposing = descriptor if memory.recognise else None
-        is_taken = memory.tracker.takes_odometry(track.belief, sensor_of(chunk.camera))
-        closed = memory.closer(
-            atlas,
-            measured_cells(cells, memory.measured_at),
-            chunk.warped(track.belief.warp).keep(metric[:, None]),
-            poses,
-            proposing,
-            memory.tracker.matcher,
-            track.belief.warp,
-            _REACHABLE * memory.tracker.tolerance * is_taken,
-            memory.pose_graph,
-        )
+        old = measured_cells(cells, memory.measured_at)
+        closed = memory.closer(atlas, old, chunk.warped(belief.warp), poses, descriptor, memory.tracker.matcher, belief)
         if closed is not None:
-            bent = yaw_pose.compose(closed.places["anchor"], yaw_pose.invert(atlas.places["anchor"]))
-            cells, atlas = move(cells, take_rows(bent, cells["owner"])), closed
-            poses = carry(take_rows(bent, atlas.current), poses)
+            bent = PoseTW(closed.places["anchor"]) @ PoseTW(atlas.places["anchor"]).inverse()
+            cells, atlas, poses = move(cells, bent), closed, bent.take(closed.current[:, None]) @ poses
+        last, odometry = (x[:, -1].matrix().double() for x in (poses, PoseTW(rows["odometry"])))
+        correction = rigid.as_rigid(last @ rigid.invert(odometry)).to(poses.dtype)
+        belief = belief._replace(
+            covariance=belief.covariance * ~lost[:, None, None], doubt=position_variance(atlas, belief.drifts())
+        )
 
     near = atlas.near(memory.local_radius)
     local = cells.mask & near.gather(1, cells["owner"])
     cells = memory.writer(cells, local, chunk, poses, atlas.current)
     keyframes = memory.writer.keep(before.keyframes, atlas, rows.keep(chunk.mask), poses, chunk.camera)
-    correction = before.correction
-    if not memory.trust_poses:
-        correction = yaw_pose.compose(level(poses[:, -1]), yaw_pose.invert(level(PoseTW(rows["odometry"][:, -1]))))
-    belief = track.belief._replace(covariance=track.belief.covariance * ~lost[:, None, None])
     pose = poses[:, -1] if before.scale is None else track.smoothed[:, -1]
     return Committed(cells, atlas, pose, correction, belief, keyframes, before.scale).where(items, before)
+
+
+def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Committed:
+    """The map after a ``motion`` ``[B]``, with the keyframes of ``items`` just where the odometry put them."""
+    places, table = committed.atlas.places, committed.keyframes.table
+    motions = motion[:, None].expand(*places.mask.shape)
+    atlas = replace(committed.atlas, places=places.update(anchor=(motions @ PoseTW(places["anchor"])).tensor()))
+    given = atlas.map_from_place(table["owner"]).inverse() @ PoseTW(table["odometry"])
+    keyframes = replace(committed.keyframes, table=table.update(pose=given.tensor()).where(items, table))
+    return replace(committed, cells=move(committed.cells, motions), atlas=atlas, keyframes=keyframes)

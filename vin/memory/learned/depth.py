@@ -9,12 +9,12 @@ from torch.nn.functional import pad
 
 from vin.geometry import Camera, PoseTW
 from vin.memory.learned.change import thumbnails
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.encode import Encoding
 from vin.memory.learned.grids import Size, resize_depth, size_of
 from vin.memory.learned.keyframes import cameras_of
 from vin.memory.learned.pool import Effort, Pool
 from vin.memory.learned.scale import USUAL_DEPTH, lengths_from_map, path_scale, settle, to_map
+from vin.memory.learned.state import Committed
 from vin.modules.filters import resize
 from vin.modules.stereo import Estimate, fuse, separation
 from vin.modules.stereo.views import PARALLAX

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from vin.errors import InputError
-from vin.geometry import Camera, PinholeCamera, yaw_pose
+from vin.geometry import Camera, PinholeCamera, PoseTW, rigid
 from vin.geometry.solver import full_precision
 from vin.memory.learned.change import thumbnails
-from vin.memory.learned.chunk import carry, level
 from vin.memory.learned.grids import Size, at_most, resize_depth, size_of, strided, working_size
+from vin.memory.learned.measure import MEASUREMENT
 from vin.memory.learned.settings import EncodeSettings
 from vin.memory.records import Frames, check_shape
 from vin.memory.state import MemoryState
@@ -26,11 +26,11 @@ _THUMBNAIL = 192  # pixels
 
 
 def find_home(frames: Frames, state: MemoryState) -> Tensor:
-    """Odometry-from-home, ``[B, 4]``. The map starts at the first camera, wherever the odometry's origin is."""
+    """Odometry-from-home, ``[B, 12]``. The map's frame is the first camera's, whatever the odometry's is."""
     known, poses = state.contents.get("home"), frames.odom_from_camera
     if isinstance(known, Tensor) and (poses.shape[1] == 0 or state.frames_seen.all()):
         return known
-    first = level(poses.take(frames.mask.byte().argmax(1, keepdim=True))[:, 0]).detach()
+    first = poses.take(frames.mask.byte().argmax(1, keepdim=True))[:, 0].tensor().detach()
     return first if not isinstance(known, Tensor) else first.where((state.frames_seen == 0)[:, None], known)
 
 
@@ -43,6 +43,16 @@ def finds_depth(frames: Frames, state: MemoryState) -> bool:
     if state.contents and frames.has_depth and frames.mask.shape[1]:
         raise InputError("depth: this state began without it, in a unit of its own; leave it out, or start a new state")
     return bool(state.contents) or not frames.has_depth
+
+
+def home_matrix(home: Tensor) -> Tensor:
+    return rigid.as_rigid(PoseTW(home).matrix().double()).matrix()
+
+
+def untracked(poses: Tensor) -> dict[str, Tensor]:
+    """The columns that the tracker fills in, for frames with these ``poses``."""
+    nothing = poses.new_zeros(*poses.shape[:2], MEASUREMENT)
+    return {"to_previous": nothing, "to_map": nothing, "reported": poses, "tracked": torch.ones_like(poses[..., 0])}
 
 
 @dataclass(frozen=True)
@@ -74,9 +84,11 @@ class Encoding:
         elif fine[0] > 1:
             depth = land_flying_pixels(depth, camera.resized(fine[1], fine[0]))
         colour = picture if self.settings.appearance == "rgb" else frames.colour
-        odometry = carry(yaw_pose.invert(home.double()), frames.odom_from_camera.to(torch.float64)).tensor()
+        odometry = rigid.as_rigid(
+            rigid.invert(home_matrix(home))[:, None] @ frames.odom_from_camera.matrix().double()
+        ).tensor()
         odometry = odometry.where(frames.mask[..., None], 0).to(self.dtype)
-        columns = {"odometry": odometry, "pose": odometry, "scale": torch.zeros_like(odometry[..., 0])}
+        columns = {"odometry": odometry, "pose": odometry, **untracked(odometry)}
         columns["frame"] = (state.frames_seen[:, None] + frames.mask.cumsum(1) - 1) * frames.mask
         columns |= {"picture": picture, "picture_depth": depth, "thumbnail": thumbnails(depth, colour, thumbnail)}
         if colour is not None and colour is not picture:

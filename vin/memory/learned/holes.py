@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from vin.geometry import Camera, PoseTW
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.grids import size_of
 from vin.memory.learned.pool import Effort, Pool
 from vin.memory.learned.scale import USUAL_DEPTH
+from vin.memory.learned.state import Committed
 from vin.modules.filters import resize
 from vin.modules.stereo import Estimate
 from vin.modules.stereo.fusion import FARTHEST

@@ -3,6 +3,7 @@
 =============  ===============  =========================================================================
 owner          ``[]``           the row of its place
 pose           ``[12]``         place-from-camera, so that a closure moves it with its place
+odometry       ``[12]``         where the odometry put it
 frame          ``[]``           its number in the episode
 intrinsics     ``[3, 3]``       of a pinhole camera, on the grid of the pending frames' depth
 thumbnail      ``[., h, w]``    see `change`
@@ -33,7 +34,7 @@ from vin.modules.table import Table, align, take_rows
 
 PAGE = 8  # rows
 PAGED = ("picture", "picture_depth", "confidence", "swept", "grey")
-_LISTED = ("frame", "intrinsics", "thumbnail")
+_LISTED = ("odometry", "frame", "intrinsics", "thumbnail")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,28 +1,35 @@
-"""Tells the frame from which the odometry no longer accounts for what is seen, as after a kidnap."""
+"""Tells the frame from which the memory no longer knows where it is, as after a kidnap."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.odometry import Belief
-from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.sighting import Sighting, support
+from vin.memory.learned.belief import Belief
+from vin.memory.learned.measure import Measurement
 
+T = dict(follows=0.45)
 _SUDDEN_CONFLICT, _STILL_WORLD = 0.048, 1e-3
+_CALM_TURN, _CALM_SHIFT = 0.25, 0.5  # radians and metres
+_RIGHT = 0.3  # metres, within which a pose counts as right
 
 
-def find_jump(sighting: Sighting, chunk: Chunk, steps: Tensor, stepped: Tensor) -> Tensor:
-    """True ``[B, L]`` from the first frame whose support collapses although the odometry reports little motion."""
-    share, has_depth = support(sighting, chunk), (chunk.nearest > 0).float().mean(-1) > 0.1
-    before = pad(share.where(stepped, 0.9)[:, :-1], (1, 0), value=0.9)
-    calm = stepped & (steps[..., 0].abs() < 0.25) & (steps[..., 1:].norm(dim=-1) < 0.5)
-    suspect = has_depth & calm & (sighting.seen_through() >= sensor_of(chunk.camera).least_seen_through)
-    return (suspect & (before > 0.4) & (share < 0.3 * before)).cumsum(1) > 0
+def find_jump(to_map: Measurement, to_previous: Measurement, steps: Tensor | None, frames: Tensor) -> Tensor:
+    """The ``frames`` ``[B, L]`` that fit neither the map nor the frame before, though the ``steps`` are small."""
+    share, follows = to_map.support, to_previous.support > T["follows"]
+    if steps is None:
+        return frames & ~follows & (share < 0.3)
+    before = pad(share.where(frames, 0.9)[:, :-1], (1, 0), value=0.9)
+    calm = (steps[..., :3].norm(dim=-1) < _CALM_TURN) & (steps[..., 3:].norm(dim=-1) < _CALM_SHIFT)
+    return frames & calm & ~follows & (before > 0.4) & (share < 0.3 * before)
 
 
-def find_lookalike(conflict: Tensor, stepped: Tensor, belief: Belief) -> Tensor:
-    """True from the first frame that fits the map and yet suddenly contradicts it, in a world that stood still."""
-    before = torch.cat([belief.conflict[:, None], conflict.where(stepped, belief.conflict[:, None])[:, :-1]], 1)
+def find_lookalike(conflict: Tensor, frames: Tensor, belief: Belief) -> Tensor:
+    """The frames that fit the map and yet suddenly contradict it, in a world that stood still."""
+    before = torch.cat([belief.conflict[:, None], conflict.where(frames, belief.conflict[:, None])[:, :-1]], 1)
     still = (belief.warp < _STILL_WORLD) & (belief.steps > 8)
-    return (stepped & still[:, None] & (before < _SUDDEN_CONFLICT / 8) & (conflict > _SUDDEN_CONFLICT)).cumsum(1) > 0
+    return frames & still[:, None] & (before < _SUDDEN_CONFLICT / 8) & (conflict > _SUDDEN_CONFLICT)
+
+
+def is_right(variance: Tensor) -> Tensor:
+    """The probability that a position is right, given its total ``variance``."""
+    return -(-(_RIGHT**2) / variance.clamp_min(1e-6)).expm1()

@@ -4,38 +4,42 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from vin.geometry import PoseTW
+from vin.geometry import PoseTW, rigid
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, checked_call, collect, question_order, select
-from vin.memory.learned.chunk import Chunk, carry
-from vin.memory.learned.closure import Closer
+from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.commit import commit
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.depth import Depths, keyframe_depths, pending_depth
-from vin.memory.learned.encode import Encoding, find_home, finds_depth
+from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_matrix
 from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
-from vin.memory.learned.odometry import OdometryModel
+from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder, decode_with
+from vin.memory.learned.recognise import Closer
 from vin.memory.learned.scale import from_map, lengths_from_map, to_map
 from vin.memory.learned.schedule import Schedule
-from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.settings import HEADS, EncodeSettings, ReadSettings, WriteSettings, resolved
-from vin.memory.learned.streaming import PostponedState, draft_of, quickly
-from vin.memory.learned.tracking import Matcher, Track, Tracker
+from vin.memory.learned.settings import (
+    ClosureSettings,
+    EncodeSettings,
+    ReadSettings,
+    TrackSettings,
+    WriteSettings,
+    resolved,
+)
+from vin.memory.learned.state import Committed
+from vin.memory.learned.streaming import quickly
+from vin.memory.learned.track import Track, Tracker
 from vin.memory.learned.write import Writer
 from vin.memory.migration.states import upgrade_state
 from vin.memory.records import Context, Frames, Queries, View
 from vin.memory.state import MemoryState
-from vin.modules.cells import measured_cells
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
@@ -97,10 +101,7 @@ class LearnedMemory(Memory):
         erase: Let rays remove what they pass through.
         closure_overlap: The share of a view that the old map must explain for a closure. With more, closures come later
             and are more exact, and some never come.
-        pose_tolerance: Metres. Odometry that on average fits the map this closely, as a SLAM system's output does,
-            is taken as it is; a radian counts as 3 m. With 0, every frame is tracked.
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
-        track_colour: Align RGB frames by their brightness as well as their depth.
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
 
@@ -138,15 +139,13 @@ class LearnedMemory(Memory):
         place_spacing: float = 1.0,
         local_radius: float = 10.0,
         matches: int = 1024,
-        constant_heads: Sequence[str] = ("odometry", "edge", "erase"),
+        constant_heads: Sequence[str] = ("edge", "erase"),
         recognise: bool = True,
         gauge_start: bool = True,
         pose_graph: bool = True,
         erase: bool = True,
         closure_overlap: float = 0.4,
-        pose_tolerance: float = 0.0,
         surface_widths: Sequence[int] = (),
-        track_colour: bool = False,
         momentum: bool = False,
         follow_curves: bool = False,
     ) -> None:
@@ -156,67 +155,55 @@ class LearnedMemory(Memory):
         # Trusted poses need no fresh map to track against, and no closure to line up with an old one.
         self.commit_motion, self.local_radius = (math.inf,) * 2 if trust_poses else (commit_motion, local_radius)
         self.place_spacing = place_spacing
-        self.recognise, self.pose_graph = recognise, pose_graph
-        learned = {name: name not in constant_heads for name in HEADS}
+        self.recognise, self.needs_odometry = recognise, trust_poses
         self.encoding = encoding = EncodeSettings.of(settings)
         self.measured_at, inputs = encoding.measured_at, channels + (4 if encoding.keeps_appearance else 1)
         self.encoder = FeatureEncoder(inputs, features, encoding.keeps_appearance) if encoder is None else encoder
         self.place_encoder = PlaceEncoder(encoding.stored, _DESCRIPTOR)
-        matcher, odometry = Matcher(learned["match"]), OdometryModel(learned["odometry"], momentum)
-        self.tracker = Tracker(
-            matcher, odometry, matches, pose_tolerance, appearance == "labels", channels * track_colour
-        )
-        self.step_edge = Head(3, 2, learned["edge"])
-        self.closer = Closer(matches, local_radius, closure_overlap, gauge_start, learned["edge"])
+        self.tracker, self.closer = Tracker(TrackSettings.of(settings)), Closer(ClosureSettings.of(settings))
+        self.step_edge = Head(3, 2, self.closer.settings.learns("edge"))
         self.writer, self.reader = Writer(WriteSettings.of(settings)), Reader(ReadSettings.of(settings))
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
         self.decoder = decoder
 
     def forward(self, frames: Frames, queries: Queries | None = None, state: MemoryState | None = None) -> Step:
-        state = draft_of(state) if frames.mask.shape[1] else state
         return quickly(partial(checked_call, self, self.run, frames, queries, state))
 
-    def observe(self, state: MemoryState | None, frames: Frames) -> MemoryState:
-        is_watched = type(self) is not LearnedMemory or self._forward_hooks or self._forward_pre_hooks
-        tracks = not self.trust_poses and frames.has_depth
-        if is_watched or torch.is_grad_enabled() or not tracks or frames.mask.shape[1] != 1:
-            return super().observe(state, frames)
-        step = quickly(partial(checked_call, self, partial(self.run, postpone=True), frames, None, draft_of(state)))
-        # The weights may change or move before anyone asks.
-        weights = {name: x.clone() for name, x in self.tracker.named_parameters()}
-        return PostponedState.of(step.state, partial(self._track_pending, weights))
-
-    def run(self, frames: Frames, queries: Queries, state: MemoryState, postpone: bool = False) -> Step:
-        """With ``postpone``, frames that bring no commit only join the pending ones."""
+    def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
         assert queries.camera is not None
         sweeps = finds_depth(frames, state)
         if sweeps and not self.trust_poses:
             return self._trusting().run(frames, queries, state)
-        home = find_home(frames, state)
         state = upgrade_state(state, self.encoding)
+        home = find_home(frames, state)
         arriving = self.encode(frames, home, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
-            schedule = Schedule(
-                pending, arriving, committed.odometry, state.frames_seen > 0, self.chunk, self.commit_motion, sweeps
-            )
-            if postpone and schedule.chunks == 1 and state.contents:
-                queued = {**state.contents, "pending": schedule.chunk(0).compact(1), "home": home}
-                return Step(collect([], queries, state), replace(state, contents=queued), frames.odom_from_camera)
+            previous = state.contents.get("previous")
+            if arriving.rows and not self.trust_poses:
+                odometry = _latest(committed.odometry, pending)
+                arriving, previous = self.tracker.follow(
+                    arriving, state.camera, previous, odometry, frames.has_odometry
+                )
+            anchor, started = committed.odometry.tensor(), state.frames_seen > 0
+            schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, sweeps)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
-            believed, renderings, contexts = [], [], []
+            reported, tracked, renderings, contexts = [], [], [], []
             recognition: list[Tensor] = []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
                 commits = index < schedule.chunks - 1
                 chunk = Chunk.of(rows, state.camera, self.measured_at)
-                track = self._track(self.tracker, committed, chunk, rows, arriving.rows > 0, commits)
-                believed.append(PoseTW.cat([committed.pose[:, None], track.causal], 1))
+                track = self._track(committed, chunk, rows, frames, commits)
+                rows = track.rows
+                tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
+                reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
                 if index in asked:
                     slots, due = select(asked_in == index)
                     time = asked_at.gather(1, slots) * due
-                    target = believed[-1].take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
+                    believed = PoseTW.cat([committed.pose[:, None], track.causal], 1)
+                    target = believed.take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
                     scene = self._scene(committed, chunk, rows, track, int(time.max()))
                     questions = Questions(
                         to_map(target, committed.scale), queries.camera.take(slots).to(target.dtype), time
@@ -231,20 +218,23 @@ class LearnedMemory(Memory):
                             replace(found, target_from_frame=from_map(found.target_from_frame, committed.scale))
                         ]
                 if index in schedule.last_chunks:
-                    rows = _tracked(rows, track)
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if commits:
                     committed = commit(self, committed, chunk, rows, track, index < schedule.last_chunk, recognition)
-            poses = carry(home, PoseTW.cat(believed, 1).take(schedule.moments).to(home.dtype))
-            contents = committed.contents(None if schedule.chunks > 1 else state.contents.get("cells"))
+            poses = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
+            poses = rigid.as_pose(home_matrix(home)[:, None] @ poses).to(home.dtype)
 
         view, context = (
             self._decode(renderings, contexts, queries) if renderings else (collect([], queries, state), None)
         )
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
-        contents = {**contents, "pending": pending.compact(1), "home": home}
-        return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses, context=context)
+        contents = {**committed.contents(), "pending": pending.compact(1), "home": home}
+        contents |= {} if previous is None else {"previous": previous}
+        is_tracked = torch.cat(tracked, 1).gather(1, schedule.moments[:, 1:])
+        return Step(
+            view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses, is_tracked, context
+        )
 
     def map_points(self, state: MemoryState) -> MapPoints:
         """The committed cells."""
@@ -285,7 +275,7 @@ class LearnedMemory(Memory):
         contents = upgrade_state(state, self.encoding).contents
         home = contents["home"]
         assert isinstance(home, Tensor)
-        return Committed.of(contents), PoseTW.from_yaw(home[:, 0], home[:, 1:])
+        return Committed.of(contents), PoseTW(home)
 
     @property
     def _scene_decoder(self) -> SceneDecoder:
@@ -303,39 +293,15 @@ class LearnedMemory(Memory):
             committed = Committed.empty(cells, (_VARIANTS, _DESCRIPTOR), Keyframes.empty(pending))
         return replace(committed, cells=self.writer.adopt(committed.cells)), pending
 
-    def _track_pending(self, weights: dict[str, Tensor], draft: MemoryState) -> MemoryState:
-        pending, home = draft.contents["pending"], draft.contents["home"]
-        assert isinstance(pending, Table) and isinstance(home, Tensor)
-        if not pending.mask.any():
-            return draft
-
-        def finish() -> MemoryState:
-            committed, chunk = Committed.of(draft.contents), Chunk.of(pending, draft.camera, self.measured_at)
-            track = self._track(lambda *x: functional_call(self.tracker, weights, x), committed, chunk, pending)
-            believed = PoseTW.cat([committed.pose[:, None], track.causal], 1).take(pending.mask.sum(1, keepdim=True))
-            poses, tracked = carry(home, believed.to(home.dtype)), _tracked(pending, track)
-            return replace(draft, contents={**draft.contents, "pending": tracked}, pose=poses[:, 0])
-
-        with torch.no_grad(), full_precision(home):
-            return quickly(finish)
-
-    def _track(
-        self,
-        tracker: Callable[..., Track],
-        committed: Committed,
-        chunk: Chunk,
-        rows: Table,
-        moved: bool = True,
-        commits: bool = False,
-    ) -> Track:
-        guess = carry(committed.correction, PoseTW(rows["odometry"])) if moved else PoseTW(rows["pose"])
-        if self.trust_poses or not moved or rows.rows == 0:
-            return Track(guess, guess, rows["scale"], torch.zeros_like(rows.mask), committed.belief)
-        cells = committed.cells.keep(committed.atlas.near(self.local_radius).gather(1, committed.cells["owner"]))
-        belief = committed.belief.primed(sensor_of(chunk.camera))
-        return tracker(
-            measured_cells(cells, self.measured_at), chunk.warped(belief.warp), guess, committed.pose, belief, commits
-        )
+    def _track(self, committed: Committed, chunk: Chunk, rows: Table, frames: Frames, commits: bool) -> Track:
+        if frames.mask.shape[1] == 0 or rows.rows == 0:
+            return Track.as_given(rows, committed.belief)
+        carried = (committed.correction[:, None] @ PoseTW(rows["odometry"])).tensor()
+        rows = rows.update(pose=carried, reported=carried)
+        if self.trust_poses:
+            return Track.as_given(rows, committed.belief)
+        track: Track = self.tracker(committed, chunk, rows, frames.has_odometry, commits)
+        return track
 
     def _scene(self, committed: Committed, chunk: Chunk, rows: Table, track: Track, known: int) -> Scene:
         """What is committed, and the first ``known`` of the pending frames."""
@@ -375,5 +341,7 @@ class LearnedMemory(Memory):
         return view, contexts[0].map(joined, *contexts[1:]) if contexts else None
 
 
-def _tracked(rows: Table, track: Track) -> Table:
-    return rows.update(pose=track.causal.tensor(), scale=track.scale)
+def _latest(committed: PoseTW, pending: Table) -> PoseTW:
+    """The odometry of the last frame before a call. Pending frames fill their table from the left."""
+    path = PoseTW.cat([committed[:, None], PoseTW(pending["odometry"])], 1)
+    return path.take(pending.mask.sum(1, keepdim=True))[:, 0]

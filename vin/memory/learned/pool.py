@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from vin.geometry import Camera, PinholeCamera, PoseTW
-from vin.memory.learned.committed import Committed
 from vin.memory.learned.grids import Size
 from vin.memory.learned.keyframes import Keyframes, cameras_of, map_from_keyframes
+from vin.memory.learned.state import Committed
 from vin.modules.stereo import Estimate, Views, choose_sources, sweep
 from vin.modules.table import Table
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vin.geometry import PoseTW
-from vin.memory.learned.committed import Committed
+from vin.memory.learned.state import Committed
 from vin.modules.table import align
 
 USUAL_DEPTH = 2.0  # that of a room in metres, which the settings' defaults suit

@@ -5,8 +5,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vin.geometry import PoseTW
-from vin.memory.learned.chunk import level
 from vin.modules.table import Table
 
 
@@ -18,7 +16,7 @@ class Schedule:
     its first slot, and ``s + 1`` after slot ``s``. The moment after a commit is time 0 of the next chunk.
 
     Args:
-        anchor: ``[B, 4]``, the odometry's heading and position at the last commit.
+        anchor: ``[B, 12]``, the odometry's pose at the last commit.
         started: ``[B]``, whether there was one.
         ramp: Commit frames 1, 2, 4 and so on too, until they are ``length`` apart.
     """
@@ -35,7 +33,7 @@ class Schedule:
     ) -> None:
         self._frames = frames = pending.append(arriving)
         exists, device = frames.mask.cpu().numpy(), anchor.device
-        path = level(PoseTW(frames["odometry"].detach())).cpu().numpy()
+        path = frames["odometry"].detach().cpu().numpy()
         lengths = np.minimum(length, frames["frame"].cpu().numpy() / 2) if ramp else np.full(exists.shape, length)
         commits = _find_commits(path, exists, anchor.detach().cpu().numpy(), started.cpu().numpy(), lengths, motion)
         chunk = commits.cumsum(1) - commits
@@ -73,8 +71,8 @@ def _find_commits(
 ) -> np.ndarray:
     commits, waiting = np.zeros_like(exists), np.where(started, 0, lengths.max())
     for row in range(exists.shape[1]):
-        step = path[:, row] - anchor
-        moved = np.abs((step[:, 0] + np.pi) % (2 * np.pi) - np.pi) + np.sqrt(np.square(step[:, 1:]).sum(1))
+        chord, shift = np.sqrt(np.add.reduceat(np.square(path[:, row] - anchor), [0, 9], 1)).T
+        moved = 2 * np.arcsin(np.minimum(chord / 8**0.5, 1)) + shift
         waiting = waiting + exists[:, row]
         commits[:, row] = due = exists[:, row] & ((waiting >= lengths[:, row]) | (moved > motion))
         anchor, waiting = np.where(due[:, None], path[:, row], anchor), waiting * ~due

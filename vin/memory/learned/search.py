@@ -1,89 +1,130 @@
-"""Search: a few light rounds of matching bring each frame near enough to the map for its matches to be weighed."""
+"""Search: light rounds of association and Gauss-Newton bring a frame onto a reference, from coarse to fine."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from vin.geometry import PoseTW
+from vin.geometry import rigid
+from vin.geometry.solver import newton_step
+from vin.memory.learned.associate import LEVER, Shortlist
 from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.odometry import extent
-from vin.memory.learned.sensors import sensor_of
-from vin.memory.learned.sighting import LEVER, Shortlist, fall, jacobian
+from vin.memory.learned.residuals import Sums, Surface, appearance_sums, observable, surface_sums
+from vin.memory.learned.texture import Level
 from vin.modules.constants import constant
 
-_LEAD, _LEAD_PER_METRE = 0.03, 0.1  # shares of the cells by which another start must fit better than the odometry's
-_EVERY = 2  # of so many shortlisted cells, one is used
-# The inverse of a turn about z is the sum of these, times 1, its cosine and its sine.
-_TURNED_BACK = (
-    ((0, 0, 0), (0, 0, 0), (0, 0, 1)),
-    ((1, 0, 0), (0, 1, 0), (0, 0, 0)),
-    ((0, 1, 0), (-1, 0, 0), (0, 0, 0)),
-)
+_HASTE = 0.7  # of the last step
+_LEAD, _LEAD_PER_METRE = 0.03, 0.1  # shares of the points by which another start must fit better than the first
 
 
-class Found(NamedTuple):
-    fit: Tensor  # [B, L, 4], the turn and shift of each camera
-    scale: Tensor | None  # [B, L], the log of the factor on its depth
+class Reference(NamedTuple):
+    """What frames ``[B, L]`` are aligned with."""
+
+    surface: Tensor  # [B, L, 8, M]: position, normal, variance, and 1 where there is a point
+    texture: tuple[Tensor, ...] = ()  # [B, L, 5, M] for each level: position, detail and weight
+
+    @classmethod
+    def of_cells(cls, cells: Shortlist) -> Reference:
+        rest = torch.stack([cells.variance.addcmul(cells.size, cells.size, value=0.01), cells.mask], -2)
+        return cls(torch.cat([cells.position.mT, cells.normal.mT, rest], -2).detach())
+
+
+class Stage(NamedTuple):
+    slack: float  # metres by which a frame may still be off, and a third as many radians
+    level: int  # of the pyramids
+    rounds: int
+    points: int  # of the surface, at most
+    keep: int = 0  # of the starts, afterwards; 0 for all
+
+
+class Fit(NamedTuple):
+    pose: Tensor  # [B, L, 4, 4], reference-from-camera
+    scale: Tensor  # [B, L], the log of the factor on the frame's depth
+    sums: Sums  # of the last round, and moved on by its step
+    score: Tensor  # [B, L], about the share of the points that fit
+
+
+def extent(motion: Tensor) -> Tensor:
+    """The metres by which a ``motion`` ``[..., 6]`` moves what a camera sees."""
+    return LEVER * motion[..., :3].norm(dim=-1) + motion[..., 3:6].norm(dim=-1)
+
+
+def moved_into(reference_from_camera: Tensor, points: Tensor) -> Tensor:
+    """``points`` ``[..., 3, M]`` of the reference, in the camera's frame."""
+    return reference_from_camera[..., :3, :3].mT @ (points - reference_from_camera[..., :3, 3:])
 
 
 @torch.no_grad()
-def search(cells: Shortlist, chunk: Chunk, guess: PoseTW, origin: Tensor, covariance: Tensor, wobble: Tensor) -> Found:
-    """Fit each frame from each of its sensor's starts, and keep the odometry's unless another is clearly better.
+def search(
+    reference: Reference,
+    chunk: Chunk,
+    levels: tuple[Level, ...],
+    starts: Tensor,
+    covariance: Tensor,
+    stages: Sequence[Stage],
+    loyal: bool = True,
+    final: bool = False,
+) -> Fit:
+    """Fit each frame from each of its ``starts`` ``[B, L, S, 4, 4]``, and keep the best.
 
     Args:
-        origin: ``[B, 3]``, the committed camera's position.
-        covariance: ``[B, L, 4, 4]``, of the error of ``guess``.
-        wobble: ``[B]``, the spread of the log of a frame's depth scale.
+        covariance: ``[B, L, 7, 7]``, of a start's error and of the log scale.
+        loyal: The first start is the odometry's, and yields only to one that is clearly better.
+        final: The last round's sums are to be kept as a measurement.
     """
-    sensor, cells, pivot = sensor_of(chunk.camera), Shortlist(*(x[:, :, ::_EVERY] for x in cells)), guess.t
-    starts = pad(pivot - origin[:, None], (1, 0), value=1.0)[:, :, None] * constant(sensor.starts, pivot)
-    if sensor.scales:
-        starts, covariance = pad(starts, (0, 1)), pad(covariance, (0, 1, 0, 1))
-        covariance[..., 4, 4] = wobble[:, None].square()
-    slack = constant(sensor.slacks, pivot).square().view(-1, 1, 1, 1, 1)
-    room = constant((LEVER**-2, 1, 1, 1, LEVER**-2)[: starts.shape[3]], pivot).diag()
-    priors = torch.linalg.inv_ex((4 * covariance[:, :, None]).addcmul(room, slack[..., None])).inverse
-    reach = (cells.position - pivot[:, :, None]).norm(dim=-1).div_(LEVER).add_(1).square_()
-    leeways = cells.variance.addcmul(cells.size, cells.size, value=0.01)[:, :, None].addcmul(slack, reach[:, :, None])
-    # Vectors lie along the last axis but one, ``[B, L, starts, 3, M]``, where a CPU sums them quickly.
-    slope = jacobian(cells, pivot, sensor.scales)
-    arm, normal, surfaces, by_row = (
-        x.mT.contiguous()[:, :, None]
-        for x in (cells.position - pivot[:, :, None], cells.normal, chunk.surfaces(), slope)
-    )
-    surfaces, mask, fit = surfaces.expand(-1, -1, starts.shape[2], -1, -1), cells.mask[:, :, None], starts
-    rotations = (guess.R.mT[:, :, None] @ constant(_TURNED_BACK, pivot)).flatten(3)
-    rates, phases = constant(((0, 1, 1), (math.pi / 2, math.pi / 2, 0)), pivot)
+    pose, surfaces = starts, chunk.surfaces().mT.contiguous()[:, :, None]
+    moved = last_step = starts.new_zeros(*starts.shape[:3], 7)
+    free = constant((*observable(chunk.camera), 1), pose)
+    room = constant((LEVER**-2,) * 3 + (1,) * 3 + (LEVER**-2,), pose).diag()
+    slacks = constant(tuple(stage.slack**2 for stage in stages), pose).view(-1, 1, 1, 1, 1, 1)
+    priors = torch.linalg.inv_ex((4 * covariance[:, :, None]).addcmul(room, slacks)).inverse
+    for stage, prior in zip(stages, priors, strict=True):
+        thinned = reference.surface[:, :, None, :, :: -(-reference.surface.shape[3] // stage.points)]
+        position, normal, rest = thinned.contiguous().split([3, 3, 2], -2)
+        reach = (position - starts[:, :, :1, :3, 3:]).square().sum(-2).sqrt_().div_(LEVER).add_(1)
+        variance, exists = rest[..., 0, :].addcmul(reach, reach, value=stage.slack**2), rest[..., 1, :]
+        listed = exists.sum(-1)
+        if levels:
+            textured, detail, weight = reference.texture[stage.level][:, :, None].split([3, 1, 1], -2)
+            listed = listed + weight.sum((-2, -1))
+        for round_ in range(stage.rounds):
+            judged = round_ == stage.rounds - 1 and (stage.keep > 0 or stage is stages[-1])
+            at, turned = moved_into(pose, position) / moved[..., 6:, None].exp(), pose[..., :3, :3].mT @ normal
+            is_final = final and judged and stage is stages[-1]
+            sums = surface_sums(Surface(at, turned, variance, exists), surfaces, chunk.camera, judged, is_final)
+            if levels:
+                seen = appearance_sums(
+                    moved_into(pose, textured), detail[..., 0, :], weight[..., 0, :], levels[stage.level]
+                )
+                sums = sums.plus(seen)
+            hessian, gradient = (sums.products[..., :7, :].to(free) * free[:, None]).split([7, 1], -1)
+            step = newton_step((hessian * free).add_(prior), (prior @ moved[..., None]).add_(gradient))
+            step = _hastened(step, last_step) if round_ else step
+            pose, moved, last_step = rigid.retract(pose, step[..., :6]), moved + step, step
+        if judged:
+            score = sums.agreed / (listed.clamp_min(30) if loyal else 0.7 * sums.compared + 0.3 * listed + 10)
+        if pose.shape[2] > max(stage.keep, 1) and judged:
+            ranked = score
+            if loyal:
+                lead = _LEAD + _LEAD_PER_METRE * extent(rigid.between(pose[:, :, :1], pose))
+                ranked = torch.cat([score[..., :1], (score - lead)[..., 1:]], -1)
+            best = ranked.topk(max(stage.keep, 1)).indices
+            pose, moved, step, score, *fields = (_pick(x, best) for x in (pose, moved, step, score, *sums))
+            sums = Sums(*fields)
+    # The gradient at the final pose, by the linear model.
+    sums.products[..., :7, 7] += (sums.products[..., :7, :7] @ step[..., None].to(sums.products))[..., 0]
+    return Fit(pose[:, :, 0], moved[:, :, 0, 6], Sums(*(x[:, :, 0] for x in sums)), score[:, :, 0])
 
-    for leeway, prior in zip(leeways, priors, strict=True):
-        yaw, shift, scale = fit[..., None].split([1, 3, sensor.scales], -2)
-        rotation = (phases.addcmul(yaw[..., 0], rates).sin_() @ rotations).unflatten(-1, (3, 3))
-        at = rotation @ (arm - shift)
-        at = at / scale.exp() if sensor.scales else at
-        pixel, inside, _ = fall(at.transpose(2, 3).flatten(3).mT, chunk.camera)
-        seen = surfaces.gather(4, pixel.view(*at.shape[:3], 1, -1).expand(-1, -1, -1, 8, -1))
-        point, seen_normal, rest = seen.split([3, 3, 2], -2)
-        noise, measured = rest.unbind(-2)
-        offset, both = point - at, (rotation @ normal).add_(seen_normal)
-        valid = measured * (mask & inside.view_as(noise))
-        distance, variance = (both * offset).sum(-2).div_(2), leeway.addcmul(noise, noise)
-        # A match must be near across the surface, not far along it, and face the same way.
-        room_left = 6 * variance
-        nearness = room_left / room_left.addcmul(distance, distance).add_(offset.square().sum(-2), alpha=0.04)
-        agreement = both.square_().sum(-2).sub_(2).clamp_(0, 1).mul_(valid).mul_(nearness.square_())
-        pulled = by_row * (agreement / variance)[..., None, :]
-        gradient = (pulled * distance[..., None, :]).sum(-1) + (prior * (fit - starts)[..., None, :]).sum(-1)
-        hessian = (pulled.flatten(2, 3) @ slope).unflatten(2, fit.shape[2:]).add_(prior)
-        fit = fit - torch.linalg.solve_ex(hessian, gradient).result
 
-    if len(sensor.starts) > 1:
-        seen_through = valid * ((at * offset.sub(at, alpha=0.1)).sum(-2) > 0.1)
-        score = (agreement - seen_through).sum(-1) / mask.sum(-1).clamp_min(30)
-        score[..., 1:] -= _LEAD + _LEAD_PER_METRE * extent((fit[:, :, 1:] - fit[:, :, :1])[..., :4])
-        fit = fit.take_along_dim(score.argmax(2)[..., None, None], 2)
-    return Found(fit[:, :, 0, :4], fit[:, :, 0, 4] if sensor.scales else None)
+def _hastened(step: Tensor, last: Tensor) -> Tensor:
+    """Noise makes weak directions seem stiff, so steps along them fall short and keep their heading."""
+    lengths = constant((LEVER,) * 3 + (1,) * 3 + (LEVER,), step)
+    alike = torch.cosine_similarity(step * lengths, last * lengths, -1, 1e-12)
+    return step.addcmul(last, alike.clamp_min_(0)[..., None], value=_HASTE)
+
+
+def _pick(values: Tensor, index: Tensor) -> Tensor:
+    return values.take_along_dim(index.view(*index.shape, *[1] * (values.ndim - 3)), 2)

@@ -10,7 +10,7 @@ from torch import nn
 from vin.errors import InputError
 from vin.modules.directions import check_basis
 
-HEADS = ("match", "odometry", "edge", "write", "erase", "shape")
+HEADS = ("match", "edge", "write", "erase", "shape")
 _APPEARANCES = ("labels", "rgb", "latent", "none")
 _LENGTHS = ("cell_size", "softness", "commit_motion", "place_spacing", "local_radius", "keyframe_spacing")
 _COUNTS = ("features", "samples", "chunk", "matches", "points", "views", "capacity")
@@ -53,6 +53,30 @@ class _Settings:
 class EncodeSettings(_Settings):
     points: int
     blender_widths: Sequence[int]
+
+
+@dataclass(frozen=True)
+class TrackSettings(_Settings):
+    matches: int
+    local_radius: float
+    momentum: bool
+
+    @property
+    def is_colour(self) -> bool:
+        return self.appearance == "rgb"
+
+    @property
+    def steady_look(self) -> bool:
+        """Labels do not change with the light or the viewpoint, so a change gives a kidnap away."""
+        return self.appearance == "labels"
+
+
+@dataclass(frozen=True)
+class ClosureSettings(TrackSettings):
+    recognise: bool
+    gauge_start: bool
+    pose_graph: bool
+    closure_overlap: float
 
 
 @dataclass(frozen=True)
@@ -101,8 +125,6 @@ def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{name}: got a {type(settings[name]).__name__}; it needs a torch.nn.Module, or None")
     if not 0 <= settings["closure_overlap"] < 1:
         raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
-    if not 0 <= settings["pose_tolerance"] < math.inf:
-        raise InputError(f"pose_tolerance: got {settings['pose_tolerance']}; it needs 0 or a positive number")
     check_basis(settings["lmax"], "component")
     blends_ranges = settings["appearance"] == "none" and bool(settings["blender_widths"])
     return settings | {"tallies": blends_ranges or getattr(settings["decoder"], "tallies", False)}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from vin.geometry import Camera, PoseTW
-from vin.memory.learned.sighting import dot
+from vin.memory.learned.associate import dot
 from vin.modules.cells import maturity, view_harmonics
 from vin.modules.directions import familiarity
 from vin.modules.surface import pixel_angle
@@ -70,7 +70,7 @@ def meet(described: Tensor, depth: Tensor, map_from_target: PoseTW, camera: Came
     inside = squared_cosine / (2 * curvature.abs() * pixel + 1e-3)  # samples from the outline
 
     usual = familiarity(pad(moments, (1, 0), value=1.0), view_harmonics(-ray.detach(), lmax))
-    sideways, axis = normal[..., 0] * ray[..., 1] - normal[..., 1] * ray[..., 0], at_pixels.R[..., 2]
+    sideways, axis = dot(torch.linalg.cross(ray, normal), at_pixels.R[..., 1]), at_pixels.R[..., 2]
     cues = [facing, sideways, -dot(normal, axis), torch.asinh(curvature) / 2, 10 * slide]
     hit = (16 * inside.detach()).sigmoid()
     cues += [4 * hit - 2, (inside / 2).tanh(), weight[..., 0], 4 * (1 - usual)]

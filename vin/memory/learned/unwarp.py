@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from vin.geometry import Camera, PoseTW
+from vin.geometry import Camera, PinholeCamera, PoseTW
+from vin.memory.learned.associate import dot, fall
 from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.colour import brightness_slopes
-from vin.memory.learned.sighting import dot, fall
 from vin.modules.surface import pixel_angle
 from vin.modules.table import take_rows
 
@@ -45,7 +44,7 @@ def unwarp(chunk: Chunk, map_from_camera: PoseTW, colours: int) -> Tensor:
     """The factor ``[B, L, H * W]`` on each pixel's depth; ``colours`` is how many leading features are colours."""
     (batch, length), camera, seen = chunk.mask.shape, chunk.camera, chunk.pixels()
     basis = _basis(camera.height, camera.width, seen.depth)
-    slopes = brightness_slopes(chunk, colours) if colours else torch.zeros_like(seen.point)
+    slopes = _brightness_slopes(chunk, colours) if colours else torch.zeros_like(seen.point)
     brightness = seen.features[..., :colours].sum(-1, keepdim=True) / max(colours, 1)
     pixels = torch.cat([chunk.surfaces(), slopes, brightness, basis.expand(batch, length, -1, -1)], -1)
     spots = (torch.arange(_SAMPLES, device=basis.device) + 0.5) / _SAMPLES
@@ -112,6 +111,18 @@ def _equations(
     within = products[..., first, first].sum(1) + products[..., second, second].sum(2)
     hessian.diagonal(dim1=1, dim2=3).add_(within.movedim(1, -1))
     return hessian, products[..., first, -1].sum(1) - products[..., second, -1].sum(2)
+
+
+def _brightness_slopes(chunk: Chunk, channels: int) -> Tensor:
+    """Each pixel's change in brightness per metre that a point moves in the camera's frame, ``[B, L, H * W, 3]``."""
+    assert isinstance(chunk.camera, PinholeCamera)
+    seen, focal = chunk.pixels(), chunk.camera.intrinsics.diagonal(dim1=-2, dim2=-1)[:, :, None, :2]
+    image = seen.features[..., :channels].mean(-1).flatten(0, 1).unflatten(1, (chunk.camera.height, -1))
+    image = pad(image, (1, 1, 1, 1), "replicate")
+    steps = image[:, 1:-1, 2:] - image[:, 1:-1, :-2], image[:, 2:, 1:-1] - image[:, :-2, 1:-1]
+    across, depth = seen.point.split([2, 1], -1)
+    slope = torch.stack(steps, -1).view_as(across) * focal / (2 * depth)
+    return torch.cat([slope, -(slope * across).sum(-1, keepdim=True) / depth], -1)
 
 
 def _basis(height: int, width: int, like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from vin.geometry import Camera, PoseTW
 from vin.memory.base import select
+from vin.memory.learned.associate import CUES, Correspondences, Shortlist, associate, dot, per_pixel, shortlist
 from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.candidates import tally
 from vin.memory.learned.change import mark_changes
@@ -15,7 +16,6 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
 from vin.memory.learned.selection import add_keyframes
 from vin.memory.learned.settings import WriteSettings
-from vin.memory.learned.sighting import CUES, Shortlist, Sighting, dot, per_pixel, shortlist, sight
 from vin.modules.cells import add_rows, merge, view_harmonics, worth
 from vin.modules.head import Head
 from vin.modules.surface import pixel_angle
@@ -57,9 +57,9 @@ class Writer(nn.Module):
         if chunk.depth.shape[2] > _FEW_POINTS:
             chunk, map_from_camera = _spaced(chunk, map_from_camera)
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
-        sighting = sight(listed, chunk, map_from_camera)
-        cells = self._refine(cells, listed, sighting, map_from_camera, chunk.camera.height == 1)
-        explained = per_pixel(sighting.agreement * ~sighting.beside, sighting, chunk) > 0.5
+        found = associate(listed, chunk, map_from_camera)
+        cells = self._refine(cells, listed, found, map_from_camera, chunk.camera.height == 1)
+        explained = per_pixel(found.agreement * ~found.beside, found, chunk) > 0.5
         new = self.as_cells(chunk, map_from_camera, owner).keep(~explained.flatten(1))
         cells = merge(cells.append(new), self.cell_size, pad(local, (0, new.rows), value=True))
         fade = _HEAVIEST / cells["weight"].detach().clamp_min(_HEAVIEST)
@@ -105,38 +105,38 @@ class Writer(nn.Module):
         return detail.detach().clamp_min(self.cell_size)
 
     def _refine(
-        self, cells: Table, listed: Shortlist, sighting: Sighting, map_from_camera: PoseTW, is_row: bool
+        self, cells: Table, listed: Shortlist, found: Correspondences, map_from_camera: PoseTW, is_row: bool
     ) -> Table:
-        seen = sighting.seen
-        gate = self.gate(sighting.cues).exp() * sighting.agreement[..., None]
+        seen = found.seen
+        gate = self.gate(found.cues).exp() * found.agreement[..., None]
         weight, precision = gate.split(1, -1)
         weight = weight * worth(seen.footprint, seen.measured, self.cell_size)[..., None]
         if self.measured_at is not None:  # a guess leaves measured cells alone
             weight = weight * (seen.measured >= listed.features[..., self.measured_at].round())[..., None]
-        precision = precision / sighting.variance[..., None]
+        precision = precision / found.variance[..., None]
         towards_camera = (map_from_camera.t[:, :, None] - listed.position).detach()
-        logit = 4 * (sighting.passed.clamp(-1, 2) - 1.25) + self.evidence(sighting.cues)[..., 0]
+        logit = 4 * (found.passed.clamp(-1, 2) - 1.25) + self.evidence(found.cues)[..., 0]
         normal = seen.normal @ map_from_camera.R.mT
         if self.settings.follow_curves and is_row:  # the normal that the pixel's circle has where the cell is
             normal = normal - seen.curvature[..., None] * (towards_camera + seen.point @ map_from_camera.R.mT)
         terms = [
             precision,
-            precision * sighting.distance[..., None] * listed.normal,
+            precision * found.distance[..., None] * listed.normal,
             precision * (normal - listed.normal),
             precision * (seen.curvature[..., None] - listed.curvature),
             weight * view_harmonics(towards_camera, self.lmax),
             weight * (seen.features - listed.features),
-            torch.stack([logit.sigmoid() * sighting.valid * self.settings.erase, sighting.agreement], -1),
+            torch.stack([logit.sigmoid() * found.valid * self.settings.erase, found.agreement], -1),
         ]
         sums = add_rows(torch.cat(terms, -1), listed.row, cells.rows).split([x.shape[-1] for x in terms], -1)
         precision, shift, tilt, bend, harmonics, change, rays = sums
         precision, weight = cells["precision"] + precision[..., 0], cells["weight"] + harmonics[..., 0]
         per_precision, per_weight = (1 / total.where(cells.mask, 1.0)[..., None] for total in (precision, weight))
-        sizes = self._size(seen.detail).where(sighting.agreement > 0.5, math.inf)
+        sizes = self._size(seen.detail).where(found.agreement > 0.5, math.inf)
         free = (cells["free"] + rays[..., 0]) * (-0.25 * rays[..., 1]).exp()
         if self.settings.tallies:
-            ended = tally(sighting.gap / self.cell_size, seen.depth.detach(), sighting.facing)
-            ended = add_rows(ended * sighting.valid[..., None], listed.row, cells.rows)
+            ended = tally(found.gap / self.cell_size, seen.depth.detach(), found.facing)
+            ended = add_rows(ended * found.valid[..., None], listed.row, cells.rows)
             cells = cells.update(tally=cells["tally"] + ended)
         return cells.update(
             position=cells["position"] + shift * per_precision,

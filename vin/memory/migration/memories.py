@@ -11,10 +11,11 @@ from vin.memory.building import to_stored
 from vin.memory.learned import LearnedMemory
 from vin.memory.learned.retrieve import Retriever
 from vin.memory.migration.decoder import EarlierDecoder
+from vin.memory.migration.poses import upgrade_walk
 from vin.modules.configurable import constructor_parameters
 
 _OF_THE_DECODER = ("sharpener_widths", "retoucher_widths", "ranger_width", "temper", "plain_share")
-_RETIRED = (*_OF_THE_DECODER, "even_exposure")
+_RETIRED = (*_OF_THE_DECODER, "even_exposure", "pose_tolerance", "track_colour")
 _MARK = "reader.decoder.net.out.bias"  # a weight that every such memory has, and none of today's
 _MOVED = {  # patterns, within a memory
     r"reader\.(decoder|shape)\b": r"reader.fused.\1",
@@ -42,7 +43,12 @@ def upgrade_memory(
         kind, settings = _with_earlier_reads(kind), settings | {_READS: reads}
     weights = {renamed(name, inside): x for name, x in weights.items()}
     for prefix in inside:
-        weights |= Retriever().state_dict(prefix=f"{prefix}reader.retriever.")
+        log_walk = upgrade_walk(weights[f"{prefix}tracker.odometry.noise.constant"])
+        weights = {name: x for name, x in weights.items() if not name.startswith(f"{prefix}tracker.odometry.")}
+        weights |= {
+            f"{prefix}tracker.log_walk": log_walk,
+            **Retriever().state_dict(prefix=f"{prefix}reader.retriever."),
+        }
     overrides = {name: x for name, x in overrides.items() if name not in given or name in constructor_parameters(kind)}
     return kind, saved | {"settings": settings, "weights": weights}, overrides
 
@@ -55,7 +61,10 @@ def learned_inside(saved: Mapping[str, Any]) -> list[str]:
 
 def upgrade_settings(kind: type[Memory], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an earlier release's ``settings`` that are still a memory's. A subclass keeps those that it names."""
-    return {name: x for name, x in settings.items() if name not in _RETIRED or name in constructor_parameters(kind)}
+    kept = {name: x for name, x in settings.items() if name not in _RETIRED or name in constructor_parameters(kind)}
+    if isinstance(heads := kept.get("constant_heads"), list | tuple):
+        kept["constant_heads"] = [name for name in heads if name != "odometry"]
+    return kept
 
 
 def renamed(name: str, inside: Iterable[str]) -> str:

@@ -8,8 +8,8 @@ from torch import Tensor
 from vin.memory.learned.change import thumbnails
 from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import Keyframes
-from vin.memory.learned.odometry import Belief
 from vin.memory.learned.settings import EncodeSettings
+from vin.memory.migration.poses import upgrade_poses
 from vin.memory.state import MemoryState
 from vin.modules.filters import resize
 from vin.modules.table import Table
@@ -42,7 +42,7 @@ def upgrade_state(state: MemoryState, settings: EncodeSettings) -> MemoryState:
         columns |= _pictures(resize(colour, size), depth, settings)
         columns["frame"] = torch.full_like(snapshots["owner"], UNNUMBERED)
         keyframes = keyframes.put(snapshots.mask.cumsum(1) - 1, Table(columns, snapshots.mask))
-    return replace(state, contents={**Belief.empty(steps)._asdict(), **old, "pending": pending, **keyframes.contents()})
+    return replace(state, contents=upgrade_poses({**old, "pending": pending, **keyframes.contents()}))
 
 
 def _pictures(picture: Tensor, depth: Tensor, settings: EncodeSettings) -> dict[str, Tensor]:

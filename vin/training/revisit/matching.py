@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vin.errors import InputError
-from vin.geometry.solver import Residuals
-from vin.geometry.solver_residuals import normal_equations
-from vin.memory.learned.chunk import nudge
-from vin.memory.learned.sighting import LEVER, shortlist, sight
+from vin.geometry import rigid
+from vin.geometry.solver import full_precision
+from vin.memory.learned.associate import CUES, LEVER, associate, shortlist
+from vin.memory.learned.residuals import Matches, observable
 from vin.modules.cells import measured_cells
 from vin.modules.constants import constant
 from vin.training.revisit.data import RevisitData
@@ -37,17 +37,17 @@ class MatchExperiment(RefitExperiment):
 
     def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
         (cells, local, chunk, poses, *_), tracker = inputs, self.model.tracker
-        listed = shortlist(measured_cells(cells.keep(local), self.model.measured_at), chunk, poses, tracker.matches)
-        metres = constant((LEVER, 1, 1, float(chunk.camera.height > 1)), listed.size).expand(*poses.shape, 4)
+        limit = tracker.settings.matches
+        listed = shortlist(measured_cells(cells.keep(local), self.model.measured_at), chunk, poses, limit)
+        metres = constant((LEVER,) * 3 + (1,) * 3, listed.size) * constant(observable(chunk.camera), listed.size)
+        metres = metres.expand(*poses.shape, 6)
         knock = torch.randn_like(metres) * torch.empty_like(metres[..., :1]).uniform_(*_KNOCK) * metres.sign()
         knock = knock / metres.clamp_min(1)
-        poses = nudge(poses, knock)
-        sighting = sight(listed, chunk, poses)
-        plain = tracker.matcher.plain(listed, sighting, chunk, poses.t)
-        assert plain.information is not None and plain.weight is not None
-        weights = torch.stack([plain.information, plain.weight], -1)
-        matches = torch.cat([plain.values, plain.jacobian[:, :, 0], weights, sighting.cues.flatten(0, 1)], -1)
-        matches = pad(matches.where(weights[..., 1:] > 0, 0), (0, 0, 0, tracker.matches - matches.shape[1]))
+        found = associate(listed, chunk, rigid.as_pose(rigid.retract(poses.matrix(), knock)))
+        rows, information, share, cues = tracker.matcher.plain(listed, found, chunk)
+        matches = torch.cat([rows.mT, information[..., None], share[..., None], cues], -1)
+        matches = matches.where(share[..., None] > 0, 0).flatten(0, 1)
+        matches = pad(matches, (0, 0, 0, limit - matches.shape[1]))
         frames = chunk.mask.flatten() & (torch.rand_like(matches[:, 0, 0]) < _KEPT)
         return matches[frames], knock.flatten(0, 1)[frames], metres.flatten(0, 1)[frames]
 
@@ -57,10 +57,12 @@ class MatchExperiment(RefitExperiment):
     def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
         """The log of the metres by which one step misses the pose."""
         matches, knock, metres = (x[index] for x in reads.batches[0])
-        values, jacobian, information, weight, cues = matches.split([1, 4, 1, 1, matches.shape[2] - 7], -1)
-        plain = Residuals(values, jacobian[:, :, None], information[..., 0], weight=weight[..., 0])
-        _, gradient, hessian = normal_equations([self.model.tracker.matcher.weigh(plain, cues)], 4)
-        matched, root = hessian.dense(), metres.clamp_min(1) / _PRIOR
-        pull = (matched @ knock[..., None])[..., 0] - gradient + root * torch.randn_like(root)
-        missed = torch.linalg.solve_ex(matched + root.square().diag_embed(), pull).result * metres
+        rows, information, share, cues = matches.split([8, 1, 1, CUES], -1)
+        weight = self.model.tracker.matcher.weigh(Matches(rows.mT, information[..., 0], share[..., 0], cues))
+        with full_precision(matches):
+            slopes = rows[..., :6] * metres[:, None].sign()
+            pulled, root = slopes.mT * weight[:, None].to(slopes), metres.clamp_min(1) / _PRIOR
+            matched = pulled @ slopes
+            pull = (matched @ knock[..., None] - pulled @ rows[..., 7:])[..., 0] + root * torch.randn_like(root)
+            missed = torch.linalg.solve_ex(matched + root.square().diag_embed(), pull).result * metres
         return {"pose": (missed.square().sum(1) + 1e-7).log().mean() / 2}

@@ -8,24 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vin.geometry import PoseTW, yaw_pose
+from vin.geometry import PoseTW
 from vin.memory.learned.atlas import Atlas
-from vin.memory.learned.chunk import level
+from vin.memory.learned.belief import Belief
 from vin.memory.learned.keyframes import Keyframes
-from vin.memory.learned.odometry import Belief
 from vin.memory.state import Contents
-from vin.modules.cells import move
-from vin.modules.table import Table, align, take_rows
+from vin.modules.table import Table, align
 
 
 @dataclass(frozen=True, eq=False)
 class Committed:
-    """Here the cells are in the map's frame. Stored, each is in the frame of the place that owns it."""
-
-    cells: Table
+    cells: Table  # in the map's frame; a closure moves each with the place that owns it
     atlas: Atlas
     pose: PoseTW  # [B], map-from-camera of the committed frame
-    correction: Tensor  # [B, 4], map-from-home: the drift found so far
+    correction: PoseTW  # [B], map-from-home: the drift found so far
     belief: Belief
     keyframes: Keyframes
     scale: Tensor | None = None  # see `scale`; the pose is in the user's unit all the same
@@ -33,32 +29,33 @@ class Committed:
     @classmethod
     def empty(cls, cells: Table, descriptor: tuple[int, ...], keyframes: Keyframes) -> Committed:
         like = cells["size"][:, 0]
-        belief = Belief.empty(like)
-        atlas, pose = Atlas.empty(like, descriptor), PoseTW.identity(len(like)).to(like)
+        identity = PoseTW.identity(len(like)).to(like)
         scale = torch.zeros_like(like) if "confidence" in keyframes.pages[0] else None
-        return cls(cells, atlas, pose, belief.drift, belief, keyframes, scale)
+        return cls(cells, Atlas.empty(like, descriptor), identity, identity, Belief.empty(like), keyframes, scale)
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
         stored: dict[str, Any] = dict(contents)
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
-        cells = move(stored["cells"], atlas.anchor(stored["cells"]["owner"]))
         belief = Belief(*(stored[name] for name in Belief._fields))
-        pose = PoseTW(stored["pose"]).where(atlas.places.mask.any(1))
-        return cls(cells, atlas, pose, stored["correction"], belief, Keyframes.of(contents), stored.get("scale"))
+        pose, correction = (PoseTW(stored[name]).where(atlas.places.mask.any(1)) for name in ("pose", "correction"))
+        return cls(stored["cells"], atlas, pose, correction, belief, Keyframes.of(contents), stored.get("scale"))
 
     @property
-    def odometry(self) -> Tensor:
-        """The heading and position that the odometry gave the committed frame, ``[B, 4]``."""
-        return yaw_pose.between(self.correction, level(self.pose))
+    def odometry(self) -> PoseTW:
+        """Where the odometry put the committed frame, ``[B]``."""
+        return self.correction.inverse() @ self.pose
 
-    def contents(self, unchanged_cells: Tensor | Table | None = None) -> Contents:
-        """What a state keeps. Cells that no commit has touched are passed through, and spared the round trip."""
-        atlas, cells = self.atlas, unchanged_cells
-        if cells is None:
-            cells = move(self.cells, take_rows(yaw_pose.invert(atlas.places["anchor"]), self.cells["owner"]))
-        tables = {"places": atlas.places, "edges": atlas.edges, "cells": cells}
-        tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction}
+    @property
+    def reported(self) -> PoseTW:
+        """The committed pose as users get it. Odometry that is on trial is given back as it came."""
+        return self.odometry.where(self.belief.is_on_trial(), self.pose)
+
+    def contents(self) -> Contents:
+        """What a state keeps."""
+        atlas = self.atlas
+        tables = {"places": atlas.places, "edges": atlas.edges, "cells": self.cells}
+        tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction.tensor()}
         tensors |= {} if self.scale is None else {"scale": self.scale}
         return {**tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
 
@@ -72,7 +69,7 @@ class Committed:
             self.cells.where(items, other.cells),
             Atlas(ours.places.where(items, theirs.places), ours.edges.where(items, theirs.edges), current),
             self.pose.where(items, other.pose),
-            self.correction.where(items[:, None], other.correction),
+            self.correction.where(items, other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
             self.keyframes,  # which are taken for those items alone
             self.scale,  # likewise

@@ -18,7 +18,7 @@ from vin.modules.constants import constant
 from vin.modules.table import Table, take_rows
 
 CUES = 10
-LEVER = 3.0  # metres; at this range an error in yaw counts as much as one in position
+LEVER = 3.0  # metres; at this range an error in rotation counts as much as one in position
 _HIDDEN = 0.5  # metres behind the measured surface, beyond a tenth of its depth
 _LEAST_COSINE = 0.15
 _UNLIKE = 0.6
@@ -101,9 +101,11 @@ def shortlist(cells: Table, chunk: Chunk, map_from_camera: PoseTW, limit: int | 
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Correspondences:
     """Each shortlisted cell against its pixel, ``[B, L, M]``."""
 
+    position: Tensor  # [..., 3], of the cell in the camera's frame
+    normal: Tensor
     pixel: Tensor
     seen: Pixels
     valid: Tensor  # in the image, on a pixel with depth
@@ -118,19 +120,15 @@ class Sighting:
     unlike: Tensor  # the distance between the two's features
     cues: Tensor  # [..., CUES]
 
-    def seen_through(self) -> Tensor:
-        """The share of each frame's shortlist that it sees through, ``[B, L]``; near 0 if the list is very short."""
-        return (self.passed > 1).sum(-1) / self.valid.sum(-1).clamp_min(100)
-
     def conflict(self) -> Tensor:
         """Of the cells that each frame shows, the share that it sees through or that look different, ``[B, L]``."""
         through, matched = self.passed > 1, self.agreement > 0.5
         return (through | matched & (self.unlike > _UNLIKE)).sum(-1) / (through | matched).sum(-1).clamp_min(1)
 
 
-def sight(
+def associate(
     cells: Shortlist, chunk: Chunk, map_from_camera: PoseTW, slack: float = 0.0, scale: Tensor | None = None
-) -> Sighting:
+) -> Correspondences:
     """Look each cell up in its frame, allowing for a pose that is ``slack`` metres and a third as many radians off.
 
     ``scale`` ``[B, L]`` is the factor that would make each frame's depth true.
@@ -167,33 +165,25 @@ def sight(
         sizes = (seen.noise / seen.footprint).log_().div_(2), (seen.footprint / cells.size).log_()
         cues = torch.stack([*sizes, facing, bend.sqrt_(), unlike], -1)
         packed_cues = torch.cat([cues, gaps.asinh_(), 2 * off_centre[..., None], cells.history], -1)
-    return Sighting(
-        pixel, seen, valid, distance, gap, facing, variance, leeway, agreement, beside, passed, unlike, packed_cues
-    )
+    geometry = position, normal, pixel, seen, valid, distance, gap, facing
+    return Correspondences(*geometry, variance, leeway, agreement, beside, passed, unlike, packed_cues)
 
 
-def jacobian(cells: Shortlist, pivot: Tensor, by_scale: bool) -> Tensor:
-    """Of the cells' distances, ``[B, L, M, 4 or 5]``: by a turn about ``pivot`` ``[B, L, 3]``, a shift, and a scale."""
-    arm, normal = (cells.position - pivot[:, :, None]).detach(), cells.normal.detach()
-    stretch = [dot(arm, normal)[..., None]] if by_scale else []
-    return torch.cat([torch.linalg.cross(arm, normal)[..., 2:], normal, *stretch], -1)
-
-
-def per_pixel(values: Tensor, sighting: Sighting, chunk: Chunk) -> Tensor:
+def per_pixel(values: Tensor, found: Correspondences, chunk: Chunk) -> Tensor:
     """Sum ``values`` ``[B, L, M]`` over the cells in each pixel, ``[B, L, H * W]``."""
-    return values.new_zeros(chunk.depth.shape).scatter_add(2, sighting.pixel, values)
+    return values.new_zeros(chunk.depth.shape).scatter_add(2, found.pixel, values)
 
 
 @torch.no_grad()
-def support(sighting: Sighting, chunk: Chunk) -> Tensor:
+def support(found: Correspondences, chunk: Chunk) -> Tensor:
     """The share of each frame's view that the cells account for, ``[B, L]``.
 
     It is counted in patches, since a shortlist may hold far fewer cells than the frame has pixels.
     """
     height, width = chunk.camera.height, chunk.camera.width
     patches = (1, min(width, 32)) if height == 1 else (min(height, 6), min(width, 8))
-    through = (sighting.passed > 1).to(sighting.agreement)
-    images = [per_pixel(sighting.agreement - through, sighting, chunk), (chunk.nearest > 0).to(through)]
+    through = (found.passed > 1).to(found.agreement)
+    images = [per_pixel(found.agreement - through, found, chunk), (chunk.nearest > 0).to(through)]
     net, known = adaptive_avg_pool2d(torch.stack(images, 2).view(-1, 2, height, width), patches).flatten(2).unbind(1)
     explained, known = net * (height * width / net.shape[1]) > 0.5, known > 0.25
     return ((explained & known).sum(1) / known.sum(1).clamp_min(1)).view(chunk.mask.shape)

@@ -1,0 +1,89 @@
+"""The tracker's own state. All zeros stand for a walk that has not begun."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vin.modules.constants import constant
+
+# First guesses for turns and for shifts: of the odometry's random walk over a metre or radian, of a frame's jitter
+# for each unit of its depth's relative error, and of the change from one step to the next.
+FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
+T = dict(ridge=1.0)
+FIRST_SCALE_SPREAD = 0.01
+_SENSOR_SCALE_SPREAD = 0.02
+TRIAL = 4  # commits, with that of the first frame
+
+
+class Belief(NamedTuple):
+    """What tracking carries from one commit to the next."""
+
+    steps: Tensor  # [B], tracked so far, with the first frame
+    commits: Tensor  # [B]
+    covariance: Tensor  # [B, 6, 6], of the committed pose against the map around it, in its own frame
+    velocity: Tensor  # [B, 6, 13], the last step's error per standard deviation of that pose's and its own; the step
+    roots: Tensor  # [B, 3, 2, 3, 3], of the covariances of `FIRST_SPREADS`, over those guesses, less the identity
+    bias: Tensor  # [B, 6, 12], sums for regressing a step's error on the step
+    axis: Tensor  # [B, 3], in the camera's frame, about which the walk has mostly turned
+    misfit: Tensor  # [B, 6], the motion that the map asked of the committed frame's odometry
+    scatter: Tensor  # [B], by how much that changes from one frame to the next
+    drift: Tensor  # [B], the evidence that the odometry drifts; from 1 on it is corrected
+    grain: Tensor  # [B], the depth's relative noise from pixel to pixel
+    warp: Tensor  # [B], its relative error beyond that and its scale
+    log_scale_spread: Tensor  # [B], of a frame's depth scale, over the first guess at it
+    conflict: Tensor  # [B], of the committed frame with the map before it
+    doubt: Tensor  # [B], the variance of the current place's position against the first
+
+    @classmethod
+    def empty(cls, like: Tensor) -> Belief:
+        shapes = (), (), (6, 6), (6, 13), (3, 2, 3, 3), (6, 12), (3,), (6,), *[()] * 7
+        return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
+
+    def to(self, dtype: torch.dtype) -> Belief:
+        return Belief(*(x.to(dtype) for x in self))
+
+    def spreads(self) -> Tensor:
+        """``[B, 3, 2, 3, 3]``, whose columns are the principal axes times their standard deviations."""
+        eye = torch.eye(3, dtype=self.roots.dtype, device=self.roots.device)
+        return (self.roots + eye) * constant(FIRST_SPREADS, eye)[..., None, None]
+
+    def walk(self) -> Tensor:
+        """Of the odometry, ``[B, 2, 3, 3]``: its turns in the map's frame, and its shifts in the camera's."""
+        return self.spreads()[:, 0]
+
+    def jitter(self) -> Tensor:
+        """Of the white error between the odometry and where a frame fits, which no number of matches averages out."""
+        return self.spreads()[:, 1] * self.grain.hypot(self.warp)[:, None, None, None]
+
+    def acceleration(self) -> Tensor:
+        return self.spreads()[:, 2]
+
+    def bias_per_step(self) -> Tensor:
+        """``[B, 6, 6]``, by which a step is multiplied."""
+        gram, cross = self.bias.split(6, -1)
+        return torch.linalg.solve_ex(
+            gram + T["ridge"] * torch.eye(6, dtype=gram.dtype, device=gram.device), cross
+        ).result
+
+    def scale_spread(self) -> Tensor:
+        return FIRST_SCALE_SPREAD * self.log_scale_spread.exp()
+
+    def is_metric(self) -> Tensor:
+        """``[B]``: whether the depth is a sensor's. A network's changes its scale from frame to frame."""
+        return self.scale_spread() < _SENSOR_SCALE_SPREAD
+
+    def drifts(self) -> Tensor:
+        return self.drift >= 1
+
+    def is_on_trial(self) -> Tensor:
+        """``[B]``: it is too early to say whether the odometry drifts. See `drift`."""
+        return ~self.drifts() & (self.commits < TRIAL)
+
+
+def both_blocks(of_turn: Tensor, of_shift: Tensor) -> Tensor:
+    """The block-diagonal matrices ``[..., 6, 6]``."""
+    return pad(of_turn, (0, 3, 0, 3)) + pad(of_shift, (3, 0, 3, 0))
