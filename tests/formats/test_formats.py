@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from vin.cli import main
+from vin.geometry import PinholeCamera, PoseTW
 from vin.memory import Frames, MemoryState, Queries, load_memory, save_memory
 from vin.memory.migration.memories import renamed
+from vin.memory.migration.runs import upgrade_config
 
 HERE = Path(__file__).parent
 KEPT = [path.parent.name for path in sorted(HERE.glob("*/memory.pt"))]
@@ -136,3 +138,21 @@ def test_a_released_run_of_a_learned_memory_resumes_with_its_optimiser(name, tra
         assert (new_state["exp_avg_sq"] >= 0.99 * state["exp_avg_sq"]).all()
         assert 0 < (moved - weight).abs().max() < 0.01
     assert load_memory(tmp_path / "run", trust_poses=False).trust_poses is False
+
+
+def test_a_released_runs_rates_follow_the_weights_that_they_meant():
+    rates = {"reader.sharpener.*": 2, "tracker.odometry.*": 0, "reader.a*": 3, "encoder.*": 4}
+    config = upgrade_config({"memory": {}, "optimizer": {"rates": rates}}, HERE / "run-pictures-v4" / "last.ckpt")
+    expected = {"decoder.sharpener.*": 2, "tracker.log_walk": 0, "decoder.adaptation": 3, "encoder.*": 4}
+    assert config["optimizer"]["rates"] == expected
+
+
+def test_an_earlier_memory_of_pictures_fuses_every_frame():
+    memory, camera = (
+        load_memory(HERE / "learned-pictures-v4" / "memory.pt", trust_poses=True),
+        PinholeCamera.from_fov(1, 32, 24),
+    )
+    colours = torch.tensor([0.0, 0.9, 0.0]).view(1, 3, 1, 1, 1).expand(1, 3, 3, 24, 32)
+    state = memory.observe(None, Frames(colours, torch.full((1, 3, 24, 32), 2.0), camera, PoseTW.identity(1, 3)))
+    points = memory.map_points(state)
+    assert points.appearance[points.mask].median().item() == pytest.approx(0.3, abs=0.05)

@@ -145,7 +145,7 @@ def test_the_blender_earns_its_place_among_chairs():
         error = memory(walk.frames(), walk.queries(after, after + 10)).view.depth - truth
         return (error.abs() < (0.02 * truth).clamp_min(0.1))[truth > 0].float().mean()
 
-    blended, memory.reader.ranges, memory.decoder = hits(), None, None
+    blended, memory.reader.ranges = hits(), None
     assert blended > hits() + 0.01
 
 

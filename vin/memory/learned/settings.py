@@ -86,6 +86,7 @@ class WriteSettings(_Settings):
     erase: bool
     follow_curves: bool
     tallies: bool
+    blender_widths: Sequence[int]
     capacity: int
     keyframe_spacing: float
 

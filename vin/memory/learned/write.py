@@ -54,7 +54,8 @@ class Writer(nn.Module):
 
     def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
-        if chunk.depth.shape[2] > _FEW_POINTS:
+        # Only a blender of pictures makes up for the frames that are left out.
+        if self.settings.blender_widths and self.settings.channels and chunk.depth.shape[2] > _FEW_POINTS:
             chunk, map_from_camera = _spaced(chunk, map_from_camera)
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         found = associate(listed, chunk, map_from_camera)

@@ -1,5 +1,6 @@
 """A run that trained a learned memory of format versions 1 to 4 goes on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -60,11 +61,10 @@ def upgrade_checkpoint(
 
 def _rates(rates: Mapping[str, float], names: list[str], inside: list[str]) -> dict[str, float]:
     """Patterns that match the same weights under their new names; failing one, those names."""
+    today = {name: re.sub(r"tracker\.odometry\..*", "tracker.log_walk", renamed(name, inside)) for name in names}
     upgraded: dict[str, float] = {}
     for pattern, rate in rates.items():
-        meant = [renamed(name, inside) for name in names if fnmatchcase(name, pattern)]
-        moved = renamed(pattern, inside)
-        matched = [new for name in names if fnmatchcase(new := renamed(name, inside), moved)]
-        for key in [moved] if matched == meant else meant:
+        meant, moved = {new for name, new in today.items() if fnmatchcase(name, pattern)}, renamed(pattern, inside)
+        for key in [moved] if meant == {new for new in today.values() if fnmatchcase(new, moved)} else sorted(meant):
             upgraded.setdefault(key, rate)
     return upgraded
