@@ -45,8 +45,8 @@ def test_a_cell_counts_the_rays_that_pass_it():
 def test_every_ray_is_offered_the_wall_that_it_meets(fov):
     camera = AngularCamera(fov, 120)
     state = scanner().observe(None, scans(torch.full((1, 120), 3.0), camera))
-    cells, shift = Committed.of(state.contents).cells, torch.tensor([0.3, 0.1, 0.0])
-    pose = PoseTW.level_camera(torch.zeros(1, 1), shift.view(1, 1, 3))
+    cells, shift = Committed.of(state.contents).cells, torch.tensor([0.1, 0.0, 0.3])
+    pose = PoseTW.from_Rt(torch.eye(3), shift)[None, None]
     offered = cell_candidates(cells, cells.mask[:, None], pose, camera, 1)[0, 0, 0, :, :, 0]
     along = pose[0, 0].rotate(camera.unproject(torch.ones(1, 120))[0]) @ shift
     on_the_circle = (along.square() + 9 - shift.square().sum()).sqrt() - along
