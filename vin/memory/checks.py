@@ -35,7 +35,7 @@ class _Tests(NamedTuple):
 
     def sound(self) -> Tensor:
         """The entries that are masked, or pass every test."""
-        return reduce(torch.logical_and, (test.passed for test in self.tests)) >= self.mask
+        return reduce(torch.logical_and, (test.passed for test in self.tests), self.mask) >= self.mask
 
     def refuse(self, when: str = "") -> None:
         for test in self.tests:

@@ -10,9 +10,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from vin.cli import main
-from vin.memory import MemoryState, load_memory
+from vin.memory import LearnedMemory, MemoryState
 
-TRUSTING = "learned-rgbd:trust_poses=true"
+TRUSTING = "vin.memory.LearnedMemory:trust_poses=true"
 HALF_ROOM = np.array([3, 2.5, 1.3])
 
 
@@ -46,7 +46,7 @@ def test_the_map_and_the_path_are_in_the_recordings_own_frame(walk, tmp_path):
     assert np.linalg.norm(points - last_seen, axis=1).min() < 0.2
 
     state = MemoryState.load(tmp_path / "out/state.pt")
-    view = load_memory("learned-rgbd", trust_poses=True).predict(state, state.pose.inverse() @ state.pose)
+    view = LearnedMemory(trust_poses=True).predict(state, state.pose.inverse() @ state.pose)
     assert np.abs(view.appearance[0, 0].movedim(0, -1).detach().numpy() - walk.rgb[-1] / 255).mean() < 0.03
     assert all(Image.open(tmp_path / f"out/{name}.png").width > 500 for name in ("map", "path"))
 
@@ -64,6 +64,22 @@ def test_a_laser_log_gives_the_lasers_own_poses(drive, tmp_path):
     planar = np.c_[track[:, 1:3], Rotation.from_quat(track[:, 4:]).as_rotvec()[:, 2]]
     assert np.allclose(planar, drive.true, 0, 0.03)
     assert np.median(np.abs((np.abs(cloud["point"][:, :2]) - [5, 3]).max(1))) < 0.02
+
+
+def test_without_poses_both_are_in_the_first_cameras_frame(walk, tmp_path):
+    walk = type(walk)(frames=10, pace=0.2)
+    wide = (24, 24, 31.5, 23.5)  # with three planes in view
+    walk.matrix, (walk.rgb, walk.depth) = walk.as_matrix(*wide), walk.render(wide, 64, 48)
+    cloud, track = run_map(walk.save_npz(tmp_path / "walk.npz", world_from_camera=None), tmp_path / "out")
+    assert np.allclose(track[:, 1:4], (np.linalg.inv(walk.poses[0]) @ walk.poses)[:, :3, 3], 0, 0.03)
+    assert np.median(off_the_walls(cloud["point"] @ walk.poses[0, :3, :3].T + walk.poses[0, :3, 3])) < 0.02
+
+
+def test_without_poses_a_lasers_x_points_ahead(drive, tmp_path):
+    drive.true = (drive.true - drive.true[0]) / 4
+    cloud, track = run_map(drive.save(tmp_path / "hall.log", drive.lines(0 * drive.true)), tmp_path / "out")
+    assert np.allclose(np.c_[track[:, 1:3], Rotation.from_quat(track[:, 4:]).as_rotvec()[:, 2]], drive.true, 0, 0.05)
+    assert np.median(np.abs((np.abs(cloud["point"][:, :2]) - [5, 3]).max(1))) < 0.03
 
 
 def test_a_memory_without_a_map_is_refused_before_any_work(walk, tmp_path, capsys):
