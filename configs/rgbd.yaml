@@ -10,14 +10,14 @@ loss:
   sharp: true
 
 warm_up:
-  steps: 12000
-  batches: 300
+  steps: 10000
+  batches: 320
   views: 8
 
 data:
   rooms:  # exact poses and depth, with an exposure that wanders
     world: rooms
-    share: 2.5
+    share: 3
     batch_size: 1
     questions: 24
     earliest: 0.25
@@ -58,7 +58,7 @@ data:
   memory_maze:
     path: null
     optional: true
-    share: 2
+    share: 1.7
     batch_size: 1
     questions: 24
     earliest: 0.4
@@ -115,5 +115,5 @@ optimizer:
   rates: {"*.each.*": 0.2, "*.overall.*": 0.2, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
 
 trainer:
-  max_steps: 12010
+  max_steps: 10006
   validations: 1

@@ -14,7 +14,7 @@ from vin.modules.blender import Blender
 from vin.modules.filters import resize, sample, smooth
 
 _FLOWS, _GUIDES = 2, 3
-_CUES, _SHARED = 21 + RETRIEVAL_CUES, 11
+_CUES, _SHARED = 21 + RETRIEVAL_CUES, 18
 _FIRST_ERROR = 0.02
 _FIRST_HEED = 0.05  # of the encoder's features, which mean nothing until it has been trained
 
@@ -101,6 +101,10 @@ def prepare(
         shared += [shown[:, 0], coverage, centres(size, position)[1].expand_as(coverage), radius.expand_as(coverage)]
         confirmed = found.sight.confirmed * measured
         confirmed = confirmed.sum(1) / visible.sum(1).clamp_min(0.3) if sources.is_found else confirmed.amax(1)
+        unmeasured = (weight * (1 - measured)).sum(1)
+        whole = torch.cat([5 * tone, (30 * spread).log1p(), 2 * unmeasured], 1).mean((2, 3))
+        lamp = _headlamp(seen[:, :count], gain[:, :count], facing[:, :-1], found.sight.confirmed)
+        shared.append(torch.cat([whole, lamp], 1)[..., None, None].expand(-1, -1, *size))
     return {
         "pictures": pictures,
         "fused": resize(fused, size),
@@ -115,6 +119,16 @@ def prepare(
         "depth": 1 / inverse_depth[:, 0, 0],
         "coverage": (confirmed if sources.is_found else coverage.maximum(confirmed))[:, 0],
     }
+
+
+def _headlamp(seen: Tensor, gain: Tensor, facing: Tensor, weight: Tensor) -> Tensor:
+    """``[N, 3]``: how brightness rises with ``facing``, with and without the gains, and the evidence for it."""
+    share = weight / weight.sum(1, keepdim=True).clamp_min(1e-6)
+    brightness = (torch.cat([seen.mean(2, keepdim=True), (seen / gain).mean(2, keepdim=True)], 2).relu() + 0.03).log()
+    both = torch.cat([brightness, facing], 2)
+    both = both - (share * both).sum(1, keepdim=True)
+    response, evidence = (weight * both * both[:, :, 2:]).mean((1, 3, 4)).split([2, 1], 1)
+    return torch.cat([(3 * response / (evidence + 1e-4)).clamp(-3, 3), (1e4 * evidence).log1p() / 3], 1)
 
 
 def _squashed(values: Tensor) -> Tensor:
