@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Trains the shipped memories and the time-indexed rivals into runs/. The RGB-D part wants a GPU.
-#   bash benchmarks/weights.sh TUM_FOLDER MEMORY_MAZE_FOLDER
-# `vin record memory-maze --split training --episodes 16 --out FOLDER` makes the second folder.
+# Trains the shipped memories and the time-indexed rivals into runs/. The rivals want a GPU.
+#   bash benchmarks/weights.sh RECORDINGS_FOLDER MEMORY_MAZE_FOLDER
+# `vin record memory-maze --split training --episodes 6 --out FOLDER` makes the second folder.
 set -euo pipefail
-tum=${1:?give a folder with the TUM recordings freiburg1_rpy and freiburg3_cabinet}
+real=${1:?give a folder of real RGB-D recordings; docs/results.md names those of learned-rgbd}
 maze=${2:?give a folder of Memory Maze training episodes}
 runs=$(mkdir -p runs && mktemp -d runs/weights-XXXX)
 
@@ -35,15 +35,9 @@ train laser-match --memory.start_from "$runs/laser-blender"
 save laser-match learned-laser \
     '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "keyframe_spacing": 3}'
 
-sources=(--data.memory_maze.path "$maze" --data.real.path "$tum" --workers 3)
-batch() { echo --data.{rooms,memory_maze,real}.batch_size="$1"; }
-train rgbd "${sources[@]}" $(batch 8) --trainer.max_steps 750
-train rgbd-decoder "${sources[@]}" $(batch 12) --memory.start_from "$runs/rgbd" --batches 150 \
-    --data.rooms.ranges.pose_error '[0, 0.02]' --trainer.max_steps 6000
-train rgbd-sharpener "${sources[@]}" --memory.start_from "$runs/rgbd-decoder" --batches 92 --trainer.max_steps 9000
-train rgbd-retoucher "${sources[@]}" --memory.start_from "$runs/rgbd-sharpener"
-save rgbd-retoucher learned-rgbd \
-    '{"trust_poses": false, "chunk": 8, "temper": true, "plain_share": 0.5}'
+sources=(--data.memory_maze.path "$maze" --data.real.path "$real")
+train rgbd "${sources[@]}" --data.recall.path "$real" --data.recall_no_depth.path "$real" --trainer.validations 0
+cp "$runs/rgbd/weights.pt" "$runs/learned-rgbd.pt"
 
 for rival in gru transformer keyframe-attention; do
     train "$rival" "${sources[@]}"

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from vin.data import Recording
-from vin.geometry import PoseTW
-from vin.memory import MemoryState
+from vin.geometry import PinholeCamera, PoseTW
+from vin.memory import LearnedMemory, MemoryState
 
 _FRAMES_AT_ONCE = 32
+_VOXEL = 0.01  # of a typical point's distance from the path
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,12 @@ def follow_keyframes(believed: PoseTW, frames: Tensor, keyframes: PoseTW) -> Pos
     return corrections[owner] @ believed
 
 
+def _voxel_means(voxel: Tensor, points: Tensor, *others: Tensor) -> list[Tensor]:
+    x, y, z = ((points / voxel).floor().long() % 2**20).unbind(1)
+    _, group, count = (x << 40 | y << 20 | z).unique(return_inverse=True, return_counts=True)
+    return [v.new_zeros(len(count), v.shape[1]).index_add_(0, group, v) / count[:, None] for v in (points, *others)]
+
+
 @torch.no_grad()
 def survey(memory: Any, recording: Recording, advance: Callable[[int], None] = lambda frames: None) -> Survey:
     """Stream ``recording`` through ``memory``, which needs ``map_points``. ``advance`` is told of the frames done."""
@@ -71,9 +78,16 @@ def survey(memory: Any, recording: Recording, advance: Callable[[int], None] = l
 
     # Odometry has a heading of its own, so the map is laid where the recording says that the first camera was.
     world_from_map = recording.world_from_camera[0, 0] @ path[0].inverse()
-    cells = memory.map_points(finished)
+    is_dense = isinstance(memory, LearnedMemory) and isinstance(state.camera, PinholeCamera)
+    cells = memory.map_points(finished, dense=True) if is_dense else memory.map_points(finished)
     points, normals, appearance = (
         x[0, cells.mask[0]].cpu().double() for x in (cells.points, cells.normal, cells.appearance)
     )
+    if is_dense and len(points):
+        distance = (
+            torch.cdist(points[:: 1 + len(points) // 1000], path.t[:: 1 + path.shape[0] // 1000]).amin(1).median()
+        )
+        points, normals, appearance = _voxel_means(_VOXEL * distance, points, normals, appearance)
+        normals = torch.nn.functional.normalize(normals, dim=1)
     points, normals = world_from_map.transform(points), world_from_map.rotate(normals)
     return Survey(world_from_map @ path, torch.cat(tracked), points, normals, appearance, state)

@@ -1,4 +1,17 @@
-"""The method: encode, track, read; and at every commit recognise, align and write."""
+"""The method.
+
+=========  ========================================================================================  ==================
+Encode     A frame becomes pictures, and points with features. Missing depth comes from a sweep.     `encode`, `depth`
+Track      One solver finds six degrees of freedom from surface, appearance and odometry.            `track`
+Recognise  At a commit, stored places are scored against the frame.                                  `recognise`
+Align      A return is aligned and verified, and bends the pose graph.                               `align`, `graph`
+Write      Points fuse into cells, rays erase, and new views are kept as keyframes.                  `write`
+Retrieve   Keyframes are scored for a question.                                                      `retrieve`
+Read       The cells are splatted, the keyframes are warped, and one network blends them.            `read`
+=========  ========================================================================================  ==================
+
+Frames are handled in parallel within a chunk, and chunks one after another; `commit` ends each.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +20,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vin.geometry import PoseTW, rigid
 from vin.geometry.solver import full_precision
-from vin.memory.base import Memory, Step, checked_call, collect, question_order, select
+from vin.memory.base import Memory, Step, checked_call
+from vin.memory.learned.answers import Answers
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.commit import commit
-from vin.memory.learned.depth import Depths, keyframe_depths, pending_depth
+from vin.memory.learned.depth import Depths, keyframe_depths
 from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_matrix
-from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
+from vin.memory.learned.export import MapPoints, Trajectory, cell_points, keyframe_points, trajectory
+from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.lost import is_right
-from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder, decode_with
+from vin.memory.learned.read import Reader
 from vin.memory.learned.recognise import Closer
-from vin.memory.learned.scale import from_map, lengths_from_map, to_map
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.settings import (
     ClosureSettings,
@@ -38,36 +51,19 @@ from vin.memory.learned.streaming import quickly
 from vin.memory.learned.track import Track, Tracker
 from vin.memory.learned.write import Writer
 from vin.memory.migration.states import upgrade_state
-from vin.memory.records import Context, Frames, Queries, View
+from vin.memory.records import Frames, Queries
 from vin.memory.state import MemoryState
 from vin.modules.encoder import FeatureEncoder, PlaceEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
-from vin.modules.table import Table, take_rows
+from vin.modules.table import Table
 
 _DESCRIPTOR, _VARIANTS = 12, 1
 _RECOGNITION_WEIGHT = 0.01
 
 
-class MapPoints(NamedTuple):
-    """The committed cells ``[B, N]``, in the frame of the state's pose."""
-
-    points: Tensor  # [B, N, 3]
-    mask: Tensor
-    appearance: Tensor  # [B, N, C], colours or latents; no channels for labels, which only the decoder can read
-    normal: Tensor  # [B, N, 3]
-
-
-class Trajectory(NamedTuple):
-    """The keyframes ``[B, N]`` in the order of their frames, after all closures, in the frame of the state's pose."""
-
-    frame: Tensor
-    pose: PoseTW
-    mask: Tensor
-
-
 class LearnedMemory(Memory):
-    """Writes features where they were seen, and reads them by splatting at the pose asked about.
+    """Fuses frames into cells and keeps keyframes; a read splats the one, warps the other and blends them.
 
     Args:
         channels: Of the appearance.
@@ -84,7 +80,7 @@ class LearnedMemory(Memory):
         blender_widths: The blender's channels at each scale. By default only colour and latents have one. With no
             appearance it weighs ranges.
         features: Learned numbers per cell. Colour and latents are stored too, as they are.
-        decoder_widths: The same for the network that decodes cells. By default only labels and ranges have one.
+        decoder_widths: The channels at each scale of the network that decodes cells; by default for labels and ranges.
         samples: Splatted samples per column.
         softness: The relative depth over which the read blends surfaces; more suits poses that fit loosely.
         lmax: The degree of the harmonics that record where a cell was seen from; 0 for none.
@@ -170,7 +166,6 @@ class LearnedMemory(Memory):
         return quickly(partial(checked_call, self, self.run, frames, queries, state))
 
     def run(self, frames: Frames, queries: Queries, state: MemoryState) -> Step:
-        assert queries.camera is not None
         sweeps = finds_depth(frames, state)
         if sweeps and not self.trust_poses:
             return self._trusting().run(frames, queries, state)
@@ -189,7 +184,7 @@ class LearnedMemory(Memory):
             schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, sweeps)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
-            reported, tracked, renderings, contexts = [], [], [], []
+            answers, reported, tracked = Answers(queries, self.encode, self.writer, self.reader, self.decoder), [], []
             recognition: list[Tensor] = []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
@@ -200,23 +195,7 @@ class LearnedMemory(Memory):
                 tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
                 reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
                 if index in asked:
-                    slots, due = select(asked_in == index)
-                    time = asked_at.gather(1, slots) * due
-                    believed = PoseTW.cat([committed.pose[:, None], track.causal], 1)
-                    target = believed.take(time) @ queries.current_from_target.take(slots).to(committed.pose.dtype)
-                    scene = self._scene(committed, chunk, rows, track, int(time.max()))
-                    questions = Questions(
-                        to_map(target, committed.scale), queries.camera.take(slots).to(target.dtype), time
-                    )
-                    drawn = self._scene_decoder.render(scene, questions)
-                    if sweeps:
-                        drawn["unit"] = lengths_from_map(torch.ones_like(target.t[..., 0]), committed.scale)
-                    renderings.append((slots, due, drawn))
-                    if queries.context:
-                        found = self.reader.context(scene, questions, queries.context)
-                        contexts += [
-                            replace(found, target_from_frame=from_map(found.target_from_frame, committed.scale))
-                        ]
+                    answers.draw(asked_in == index, asked_at, committed, chunk, track)
                 if index in schedule.last_chunks:
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
@@ -225,9 +204,7 @@ class LearnedMemory(Memory):
             poses = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
             poses = rigid.as_pose(home_matrix(home)[:, None] @ poses).to(home.dtype)
 
-        view, context = (
-            self._decode(renderings, contexts, queries) if renderings else (collect([], queries, state), None)
-        )
+        view, context = answers.decode(state)
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
         contents = {**committed.contents(), "pending": pending.compact(1), "home": home}
         contents |= {} if previous is None else {"previous": previous}
@@ -236,29 +213,20 @@ class LearnedMemory(Memory):
             view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses, is_tracked, context
         )
 
-    def map_points(self, state: MemoryState) -> MapPoints:
-        """The committed cells."""
-        committed, odom_from_map = self._committed(state)
-        cells, at_cells = committed.cells, odom_from_map[:, None]
-        normal = at_cells.rotate(nn.functional.normalize(cells["normal"], dim=-1))
-        points = at_cells.transform(lengths_from_map(cells["position"], committed.scale))
-        return MapPoints(points, cells.mask, cells["features"][..., : self.measured_at or 0], normal)
+    def map_points(self, state: MemoryState, dense: bool = False) -> MapPoints:
+        """The committed cells or, if ``dense``, the keyframes' pixels; in the frame of the state's pose."""
+        committed, home, pending = self._stored(state)
+        if not dense:
+            return cell_points(committed, home, self.measured_at or 0)
+        return keyframe_points(committed, home, state.camera.resized(*pending["depth"].shape[:1:-1]))
 
     def trajectory(self, state: MemoryState) -> Trajectory:
-        """The path of the keyframes and of the frames since the last commit."""
-        committed, odom_from_map = self._committed(state)
-        keyframes, pending = committed.keyframes.table, state.contents["pending"]
-        assert isinstance(pending, Table)
-        poses = from_map(map_from_keyframes(keyframes, committed.atlas), committed.scale)
-        columns = {"frame": keyframes["frame"], "pose": poses.tensor()}
-        path = Table(columns, keyframes.mask & (keyframes["frame"] >= 0)).append(pending)
-        path = path.take(path["frame"].argsort(dim=1)).compact()
-        pose = (odom_from_map[:, None] @ PoseTW(path["pose"])).where(path.mask)
-        return Trajectory(path["frame"].where(path.mask, -1), pose, path.mask)
+        """The path of the keyframes and of the frames since the last commit, after all closures."""
+        return trajectory(*self._stored(state))
 
     def depths(self, state: MemoryState) -> Depths:
         """The keyframes' depth, as it was given or as the memory has found it."""
-        return keyframe_depths(self._committed(state)[0], (state.camera.height, state.camera.width))
+        return keyframe_depths(self._stored(state)[0], (state.camera.height, state.camera.width))
 
     @property
     def encode(self) -> Encoding:
@@ -270,16 +238,12 @@ class LearnedMemory(Memory):
         memory.trust_poses, memory.commit_motion, memory.local_radius = True, math.inf, math.inf
         return memory
 
-    def _committed(self, state: MemoryState) -> tuple[Committed, PoseTW]:
-        """And the transform from the map's frame to that of the state's pose."""
+    def _stored(self, state: MemoryState) -> tuple[Committed, PoseTW, Table]:
+        """With the transform from the map's frame to that of the state's pose, and the pending frames."""
         contents = upgrade_state(state, self.encoding).contents
-        home = contents["home"]
-        assert isinstance(home, Tensor)
-        return Committed.of(contents), PoseTW(home)
-
-    @property
-    def _scene_decoder(self) -> SceneDecoder:
-        return self.decoder.over(self.reader) if isinstance(self.decoder, SceneDecoder) else self.reader
+        home, pending = contents["home"], contents["pending"]
+        assert isinstance(home, Tensor) and isinstance(pending, Table)
+        return Committed.of(contents), PoseTW(home), pending
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
         pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))
@@ -302,43 +266,6 @@ class LearnedMemory(Memory):
             return Track.as_given(rows, committed.belief)
         track: Track = self.tracker(committed, chunk, rows, frames.has_odometry, commits)
         return track
-
-    def _scene(self, committed: Committed, chunk: Chunk, rows: Table, track: Track, known: int) -> Scene:
-        """What is committed, and the first ``known`` of the pending frames."""
-        cells, keyframes, owner = committed.cells, committed.keyframes, committed.atlas.current
-        poses = map_from_keyframes(keyframes.table, committed.atlas).tensor()
-        cells = cells.update(birth=torch.zeros_like(cells["owner"]))
-        table = keyframes.table.update(pose=poses, birth=torch.zeros_like(keyframes.table["owner"]))
-        keyframes = replace(keyframes, table=table)
-        if known:
-            birth = torch.arange(1, known + 1, device=owner.device).expand(len(owner), -1)
-            chunk, rows, believed = chunk[:, :known], rows.map(lambda x: x[:, :known]), track.causal[:, :known]
-            if committed.scale is not None:
-                rows = pending_depth(self.encode, committed, rows, believed, chunk.camera)
-                chunk, believed = Chunk.of(rows, chunk.camera, self.measured_at), to_map(believed, committed.scale)
-            fresh = self.writer.as_cells(chunk, believed, owner)
-            cells = cells.append(fresh.update(birth=birth.repeat_interleave(fresh.rows // known, 1)))
-            latest = Keyframes.from_frames(rows, owner, believed)
-            keyframes = keyframes.followed_by(replace(latest, table=latest.table.update(birth=birth)))
-        return Scene(cells, keyframes, chunk.camera)
-
-    def _decode(
-        self, renderings: list[tuple[Tensor, Tensor, dict[str, Tensor]]], contexts: list[Context], queries: Queries
-    ) -> tuple[View, Context | None]:
-        slots, due, drawn = zip(*renderings, strict=True)
-        order = question_order(slots, due, queries)
-
-        def joined(*parts: Tensor) -> Tensor:
-            return take_rows(torch.cat(parts, 1), order)
-
-        whole = {name: joined(*(x[name] for x in drawn)) for name in drawn[0]}
-        unit = whole.pop("unit", None)
-        view = self._scene_decoder(whole, queries.camera)
-        if self.decoder is not None and not isinstance(self.decoder, SceneDecoder):
-            view = decode_with(self.decoder, view, self.encoding.features)
-        if unit is not None and view.depth is not None:
-            view = replace(view, depth=view.depth * unit[..., None, None])
-        return view, contexts[0].map(joined, *contexts[1:]) if contexts else None
 
 
 def _latest(committed: PoseTW, pending: Table) -> PoseTW:

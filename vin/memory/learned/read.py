@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
@@ -18,7 +17,7 @@ from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import Retrieved, Retriever
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.warp import Sources
-from vin.memory.records import Context, View, check_shape
+from vin.memory.records import Context, View
 from vin.modules.filters import resize, sample
 from vin.modules.table import Table, align, take_rows
 
@@ -191,16 +190,6 @@ class Reader(SceneDecoder):
             "confidence" in rows.columns,
         )
         return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
-
-
-def decode_with(decoder: nn.Module, view: View, learned: int) -> View:
-    """``view``, with the appearance that a user's ``decoder`` makes of it."""
-    assert not (view.features is None or view.depth is None or view.coverage is None or view.uncertainty is None)
-    images = torch.stack([view.depth.log(), view.coverage, view.uncertainty], 2)
-    read = torch.cat([view.appearance, view.features[:, :, -learned:], images], 2).flatten(0, 1)
-    appearance = decoder(read)
-    check_shape("what the decoder gave", appearance.shape, view.appearance.flatten(0, 1).shape)
-    return replace(view, appearance=appearance.unflatten(0, view.appearance.shape[:2]))
 
 
 def _in_view(scene: Scene, questions: Questions) -> Table:

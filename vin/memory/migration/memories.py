@@ -22,7 +22,7 @@ _MOVED = {  # patterns, within a memory
     r"reader\.(adaptation|sharpener|retoucher|ranger)\b": r"decoder.\1",
 }
 _EVERY_POINT = 2**24
-_DENSE, _SPARSE = 3.0, 16.0  # keyframe spacings, for a decoder that consults the keyframes and for one that does not
+_DENSE, _SPARSE = 3.0, 32.0  # keyframe spacings, for a decoder that consults the keyframes and for one that does not
 _READS = "earlier_reads"  # the setting that `_with_earlier_reads` adds
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera
 from vin.memory import LearnedMemory
+from vin.memory.learned.answers import scene_decoder
 from vin.memory.learned.ranges import RangeChooser
 from vin.memory.learned.read import SceneDecoder
 from vin.training.revisit.data import Orders, RevisitData
@@ -96,7 +97,7 @@ class RefitExperiment(RevisitExperiment):
         camera = (
             replace(reads.camera, intrinsics=drawn.pop()) if isinstance(reads.camera, PinholeCamera) else reads.camera
         )
-        view = self.model._scene_decoder(dict(zip(reads.names, drawn, strict=True)), camera)
+        view = scene_decoder(self.model.reader, self.model.decoder)(dict(zip(reads.names, drawn, strict=True)), camera)
         return dict(self.loss(reads.kind)(view, appearance, depth, revisit).terms)
 
 
