@@ -1,18 +1,39 @@
 #!/usr/bin/env bash
 # Remakes the tables of docs/results.md and the README, from the shipped weights.
-#   bash benchmarks/results.sh [OUT [PART...]]      parts: yard ablations pictures recordings speed
+#   bash benchmarks/results.sh [OUT [PART...]]      parts: video yard ablations pictures recordings speed
 # VIN_DATA names the folder of recordings, MEMORY_MAZE one of Memory Maze episodes, and RIVALS the trained
 # time-indexed rivals (see weights.sh). What needs one of them is skipped without it. EXTRA goes to every exam.
 set -euo pipefail
 out=${1:-results}
 parts=("${@:2}")
-((${#parts[@]})) || parts=(yard ablations pictures recordings speed)
+((${#parts[@]})) || parts=(video yard ablations pictures recordings speed)
 
 exam() {
     local name=$1
     shift
     # shellcheck disable=SC2086
     vin eval revisit --out "$out/$name" "$@" ${EXTRA:-}
+}
+
+recall() {
+    local name=$1
+    shift
+    # shellcheck disable=SC2086
+    vin eval recall --out "$out/$name" "$@" ${EXTRA:-}
+}
+
+video() {
+    [[ -n ${VIN_DATA:-} ]] || return 0
+    local kitchen=(--data "$VIN_DATA/arkit_kitchen" --questions 16) trusting=learned-rgbd:trust_poses=true
+    recall recall --memory "$trusting" "${kitchen[@]}"
+    recall smaller --memory "$trusting",capacity={176,80} warp:share={0.5,0.25} "${kitchen[@]}" --no_controls --no_rivals
+    exam revisit --memory "$trusting" map:blur=1,blend=0.2 "${kitchen[@]}" --no_controls
+    recall no-depth "${kitchen[@]}" --no_controls --no_depth
+    recall no-odometry "${kitchen[@]}" --no_controls --odometry none
+    recall drifting "${kitchen[@]}" --no_controls --noise 0 2
+    recall tilting "${kitchen[@]}" --no_controls --noise 2 --tilt_noise 0.004
+    recall tum --data "$VIN_DATA/tum_episodes" --questions 16 --no_controls --odometry none
+    python "$(dirname "$0")/open3d_peer.py" --data "$VIN_DATA/arkit_kitchen/first_visit.npz" --out "$out/open3d"
 }
 
 yard() {
@@ -37,8 +58,6 @@ ablations() {
         --scene kidnap --laps 3 --noise 1
     exam no-graph --memory learned-yard{,:pose_graph=false,:momentum=false,:follow_curves=false} "$out"/heads/{surface,match}.pt \
         --no_controls --noise 4 --depth_noise 0.01
-    python "$(dirname "$0")/constant_heads.py" "$out/picture-heads" --memory learned-rgbd
-    exam picture-heads --memory learned-rgbd "$out"/picture-heads/{write,shape}.pt --no_controls --world maze --worlds 2
     python "$(dirname "$0")/match_head.py"
 }
 
@@ -50,13 +69,11 @@ pictures() {
     exam maze-drift --memory learned-rgbd --no_controls --world maze --worlds 4 --noise 4
     exam monocular --memory learned-rgbd --no_controls --world maze --worlds 4 --monocular
     [[ -z ${MEMORY_MAZE:-} ]] ||
-        exam memory-maze --memory learned-rgbd learned-rgbd:trust_poses=true{,\,lmax=0} \
-            "${rivals[@]}" --no_controls --data "$MEMORY_MAZE"
+        exam memory-maze --memory learned-rgbd "${rivals[@]}" --no_controls --data "$MEMORY_MAZE"
 }
 
 recordings() {
     [[ -n ${VIN_DATA:-} ]] || return 0
-    exam hololens --memory learned-rgbd map --no_controls --data "$VIN_DATA/hololens/walk.npz" --noise 0 2
     for log in intel fr079; do
         local laser=(--data "$VIN_DATA/carmen_$log")
         exam "$log-raw" --memory learned-laser occupancy "${laser[@]}" --no_controls

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -100,7 +101,9 @@ def train(words, walk):
     for side in ("reference", "query") if config.get("images") else ():
         config["images"][side] = config["images"].get(side) or side
         provide_route(config["images"][side])
+    config.get("warm_up", {}).update(batches=1)
     for source in config.get("data", {}).values():
+        source |= {} if find_spec("safetensors") else {"perceptual_weight": 0}
         source |= {"batch_size": 1, "questions": 2, "lookahead": None}
         if "world" in source:
             small = {"width": 16, "height": 16} if source["world"] in ("rooms", "maze") else {}

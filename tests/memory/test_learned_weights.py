@@ -64,7 +64,8 @@ def test_the_state_stops_growing():
     ).frames()
     early = memory.observe(None, frames[:, :144])
     late = memory.observe(early, frames[:, 144:])
-    assert early.numbers().max() <= 20_000
+    assert early.contents["cells"].numbers().max() <= 20_000
+    assert (late.numbers() <= 1.25 * early.numbers()).all()
     assert (late.contents["cells"].numbers() <= 1.1 * early.contents["cells"].numbers()).all()
 
 

@@ -22,7 +22,7 @@ from vin.training.board import Board
 from vin.training.config import require
 from vin.training.experiment import Experiment
 from vin.training.revisit.data import RevisitData
-from vin.training.revisit.picture_loss import picture_terms
+from vin.training.revisit.picture_loss import perceptual_distance, picture_terms
 from vin.training.revisit.pictures import map_figure, views_figure
 from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
@@ -54,6 +54,8 @@ class RevisitExperiment(Experiment):
         self._warm_up: WarmUp | None = None
         if data.settings.warm_up.steps:
             blender_of(memory)
+        if any(sampler.source.perceptual_weight for sampler in data.samplers.values()):
+            perceptual_distance(torch.device("cpu"))  # a missing extra is named now, and not after the warm-up's reads
 
     def on_train_start(self) -> None:
         if self.global_step < self.settings.warm_up.steps:

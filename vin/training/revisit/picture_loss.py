@@ -12,7 +12,7 @@ _LEAST_ERROR = 1e-5
 
 
 @cache
-def _lpips(device: torch.device) -> Lpips:
+def perceptual_distance(device: torch.device) -> Lpips:
     return Lpips(_BLOCKS).to(device)
 
 
@@ -33,6 +33,6 @@ def picture_terms(answer: Tensor, truth: Tensor, weight: Tensor, perceptual_weig
     if perceptual_weight:
         top, left = (max(side - _SIDE, 0) // 2 for side in truth.shape[2:])
         middle = total.topk(min(_VIEWS, len(total))).indices, ..., slice(top, top + _SIDE), slice(left, left + _SIDE)
-        distance = _lpips(answer.device)(matched[middle], truth[middle])
+        distance = perceptual_distance(answer.device)(matched[middle], truth[middle])
         terms["perceptual"] = perceptual_weight * (distance * weight[middle]).sum() / weight[middle].sum()
     return terms

@@ -235,6 +235,9 @@ class RevisitSettings(RunSettings):
             raise InputError("memory: none is named; set memory.class_path or memory.start_from")
         if not self.sources():
             raise InputError("data: it has no source; add one, such as --data.yard.world yard")
+        for name, source in self.sources().items():
+            weight = source.perceptual_weight
+            require(self.loss.sharp or not weight, f"data.{name}.perceptual_weight", weight, "0, or loss.sharp")
 
     def sources(self) -> dict[str, Worlds | Recordings]:
         sources: dict[str, Worlds | Recordings] = {}
