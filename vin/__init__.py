@@ -1,3 +1,3 @@
 """A differentiable memory for world models, indexed by place."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

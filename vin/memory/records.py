@@ -66,8 +66,8 @@ class Frames:
         depth: ``[B, T, H', W']``, metres; none where it is NaN or outside 0.1 mm to 60 km. It may be finer than
             the appearance. With None, ``has_depth`` is false and ``depth`` holds zeros at the appearance's size.
         camera: The field of view that all the images share, on any pixel grid.
-        odom_from_camera: ``[B, T]``, in a frame whose origin means nothing; the rivals need z up. With None, ``has_odometry``
-            is false and it holds identities. Only one of it and ``depth`` may be None.
+        odom_from_camera: ``[B, T]``, in a frame whose origin means nothing; the rivals need z up. With None,
+            ``has_odometry`` is false and it holds identities. Only one of it and ``depth`` may be None.
         mask: ``[B, T]``; a masked frame is skipped, whatever it holds.
         depth_confidence: Like ``depth``, in ``[0, 1]``.
         time_s: ``[B, T]``.
