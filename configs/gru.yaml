@@ -1,5 +1,5 @@
-# A GRU, on the data and budget of rgbd-rival.yaml.
-base: rgbd-rival
+# A GRU, on the data and budget of keyframe-attention.yaml.
+base: keyframe-attention
 
 memory:
   class_path: vin.memory.time_indexed.GruMemory

@@ -1,5 +1,5 @@
-# A transformer over the latest frames, on the data and budget of rgbd-rival.yaml.
-base: rgbd-rival
+# A transformer over the latest frames, on the data and budget of keyframe-attention.yaml.
+base: keyframe-attention
 
 memory:
   class_path: vin.memory.time_indexed.WindowedTransformer
