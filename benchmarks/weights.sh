@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Trains the shipped memories and the time-indexed rivals into runs/. The rivals want a GPU.
-#   bash benchmarks/weights.sh RECORDINGS_FOLDER MEMORY_MAZE_FOLDER
-# `vin record memory-maze --split training --episodes 6 --out FOLDER` makes the second folder.
+#   bash benchmarks/weights.sh RECORDINGS STEADY_RECORDINGS MEMORY_MAZE_FOLDER
+# `vin record memory-maze --split training --episodes 6 --out FOLDER` makes the last folder.
 set -euo pipefail
-real=${1:?give a folder of real RGB-D recordings; docs/results.md names those of learned-rgbd}
-maze=${2:?give a folder of Memory Maze training episodes}
+real=${1:?give real RGB-D recordings, as a folder or a list; docs/results.md names those of learned-rgbd}
+steady=${2:?give those of them whose frames lie close together and have good poses}
+maze=${3:?give a folder of Memory Maze training episodes}
 runs=$(mkdir -p runs && mktemp -d runs/weights-XXXX)
 
 train() { vin train --out "$runs" --exam false --config "$@"; }
@@ -36,7 +37,7 @@ save laser-match learned-laser \
     '{"trust_poses": false, "chunk": 4, "commit_motion": 0.6, "closure_overlap": 0.6, "keyframe_spacing": 3}'
 
 sources=(--data.memory_maze.path "$maze" --data.real.path "$real")
-train rgbd "${sources[@]}" --data.recall.path "$real" --data.recall_no_depth.path "$real" --trainer.validations 0
+train rgbd "${sources[@]}" --data.recall.path "$steady" --data.recall_no_depth.path "$steady"
 cp "$runs/rgbd/weights.pt" "$runs/learned-rgbd.pt"
 
 for rival in gru transformer keyframe-attention; do

@@ -10,8 +10,8 @@ loss:
   sharp: true
 
 warm_up:
-  steps: 10000
-  batches: 320
+  steps: 6000
+  batches: 230
   views: 8
 
 data:
@@ -36,11 +36,11 @@ data:
     validation_worlds: 2
   hand_held:  # a real camera's faults
     world: rooms
-    share: 1.5
+    share: 1.2
     batch_size: 1
     questions: 20
     earliest: 0.4
-    perceptual_weight: 0.3
+    perceptual_weight: 0.5
     ranges:
       frames: 96
       width: 96
@@ -58,7 +58,7 @@ data:
   memory_maze:
     path: null
     optional: true
-    share: 1.7
+    share: 1.5
     batch_size: 1
     questions: 24
     earliest: 0.4
@@ -77,14 +77,14 @@ data:
     questions: 20
     earliest: 0.3
     lookahead: [6, 40]
-    perceptual_weight: 0.3
+    perceptual_weight: 0.5
     frames: 120
     stride: [1, 4]
     out_and_back: 0.0
     size: [96, 72]
     validation_share: 0
     validation_recordings: 0
-    augment: &real {zoom: 1.2, colour: 0.7, exact_odometry_share: 1.0, depth_noise: [0, 0.005]}
+    augment: &real {zoom: 1.0, colour: 0.7, exact_odometry_share: 1.0, depth_noise: [0, 0.005]}
   recall: &recall  # back along the way out, between its frames
     path: null
     optional: true
@@ -94,9 +94,9 @@ data:
     earliest: 0.5
     lookahead: [2, 5]
     window: 24
-    perceptual_weight: 0.6
+    perceptual_weight: 1.5
     frames: 24
-    stride: [2, 6]
+    stride: [2, 4]
     out_and_back: 1.0
     size: [96, 72]
     validation_share: 0
@@ -112,8 +112,8 @@ optimizer:
   lr: 0.012
   weight_decay: 0.02
   clip: 0.1
-  rates: {"*.each.*": 0.2, "*.overall.*": 0.2, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
+  rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
 
 trainer:
-  max_steps: 10006
-  validations: 1
+  max_steps: 6004
+  validations: 0
