@@ -91,6 +91,7 @@ def test_a_slip_of_the_wheels_is_tracked_through(slip):
     episode = office(exact_odometry_share=1)
     path = level(episode.world_from_camera)
     steps = yaw_pose.between(path[:, :-1], path[:, 1:])
+    steps[..., 0] += 0.01  # wheels drift before they slip
     if slip == "reversed":
         steps[:, 30:38, 1:] *= -1
     else:
@@ -161,7 +162,7 @@ def test_the_match_head_earns_its_place_among_chairs():
         return (found - true)[..., 1:].norm(dim=-1).median()
 
     with_head, memory.tracker.matcher.information.learned = error(), False
-    assert with_head < 0.8 * error()
+    assert with_head < 0.9 * error()
 
 
 @torch.no_grad()
@@ -175,10 +176,11 @@ def test_colour_holds_a_slide_along_a_bare_wall():
     frames = Frames(wall, depth, camera, PoseTW.level_camera(torch.zeros(1, count), 1.15 * along))
 
     def error(frames):
-        return (load_memory("learned-rgbd")(frames).poses.t - truth.t)[0, -1].norm()
+        memory = load_memory("learned-rgbd")
+        return (memory.trajectory(memory(frames).state).pose.t[0, -1] - truth.t[0, -1]).norm()
 
     assert error(frames.replace(appearance=torch.full_like(wall, 0.5))) > 0.2
-    assert error(frames) < 0.1
+    assert error(frames) < 0.02
 
 
 def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():

@@ -13,10 +13,10 @@ from vin.modules.constants import constant
 # First guesses for turns and for shifts: of the odometry's random walk over a metre or radian, of a frame's jitter
 # for each unit of its depth's relative error, and of the change from one step to the next.
 FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
-T = dict(ridge=1.0)
 FIRST_SCALE_SPREAD = 0.01
 _SENSOR_SCALE_SPREAD = 0.02
-TRIAL = 4  # commits, with that of the first frame
+TRIAL = 5  # commits, with that of the first frame
+SUSPECT = 0.5  # evidence of drift, from which corrected poses are given out on trial
 
 
 class Belief(NamedTuple):
@@ -65,9 +65,7 @@ class Belief(NamedTuple):
     def bias_per_step(self) -> Tensor:
         """``[B, 6, 6]``, by which a step is multiplied."""
         gram, cross = self.bias.split(6, -1)
-        return torch.linalg.solve_ex(
-            gram + T["ridge"] * torch.eye(6, dtype=gram.dtype, device=gram.device), cross
-        ).result
+        return torch.linalg.solve_ex(gram + torch.eye(6, dtype=gram.dtype, device=gram.device), cross).result
 
     def scale_spread(self) -> Tensor:
         return FIRST_SCALE_SPREAD * self.log_scale_spread.exp()
@@ -82,6 +80,11 @@ class Belief(NamedTuple):
     def is_on_trial(self) -> Tensor:
         """``[B]``: it is too early to say whether the odometry drifts. See `drift`."""
         return ~self.drifts() & (self.commits < TRIAL)
+
+
+def worth_of_depth(scale_spread: Tensor) -> Tensor:
+    """Near 1 for a sensor's depth. A network's errors are smooth, so its matches count for far fewer."""
+    return 1 / (1 + (scale_spread / _SENSOR_SCALE_SPREAD) ** 4)
 
 
 def both_blocks(of_turn: Tensor, of_shift: Tensor) -> Tensor:

@@ -23,13 +23,15 @@ REACHABLE = 0.48  # metres, by which good poses may be off at times; tracking ca
 _RIDGE = 30.0  # per square metre or radian; it keeps the misfit small in directions that a frame does not hold
 # Squared misfits are in units of one match's variance. These allow for the sensor's own errors.
 _WHITE = 0.03  # for noise that the matches do not share
-_UNIT_WARP = 0.005  # of the depth, which allows 1
-_OF_PICTURES, _LEARNED_IN = 4.0, 16  # for blur, light and lenses, until the warp is known; in frames
-_PER_SCATTER, _MOST_FOR_SCATTER = 4.0, 16.0
+_UNIT_WARP = {False: 0.004, True: 0.014}  # of the depth, which allows 1; a picture's fit has allowed for some
+_ALIASING = 0.2  # for any picture
+_OF_CAMERAS, _LEARNED_IN, _ROUGH = 0.8, 16, 1e-3  # for a real camera, for so many frames; its least depth error
+_PER_SCATTER, _MOST_FOR_SCATTER = 3.5, 16.0
 _SCATTER_FRAMES, _TRIAL_FRAMES = 12, 12
-_MOST_GAIN, _CONVICTION = 3.0, 14.0  # of a frame, and in all
-_DOUBTFUL = 0.15  # evidence that prolongs the trial
-LOG = []
+_MOST_GAIN, _CONVICTION, _APPEAL = 3.0, 12.0, 28.0  # of a frame; in all, on trial and after it
+_SINCE_COMMIT = 5.0  # times the misfit since the last commit, which is the most that counts on trial
+_SLIP, _GLARING = 0.15, 30.0  # metres, and times what is allowed: two such frames convict
+_DOUBTFUL = 0.1  # evidence that prolongs the trial
 
 
 class Evidence(NamedTuple):
@@ -63,14 +65,17 @@ def weigh_drift(
     rate = frames / steps.clamp(2, _SCATTER_FRAMES)
     kept = (1 - rate).cumprod(1)
     scatter = kept * (belief.scatter[:, None] + (rate * own.clamp_max(most / 2) / kept).cumsum(1))
-    systematic = (belief.warp.square() - belief.grain.square() / 2).relu()[:, None] / _UNIT_WARP**2
-    systematic = systematic + by_look * _OF_PICTURES * (-steps / _LEARNED_IN).exp()
-    # On trial the frames' own errors add up as well, and one jump must not count again and again.
-    allowed = _WHITE + systematic * (1 + on_trial * belief.commits[:, None]) + (_PER_SCATTER * scatter).minimum(most)
-    counted = shared.minimum(2 * (lately * pull[1, ..., 0]).sum(-1) / matches).where(on_trial, shared)
-    is_far = (extent(halves[0]) - extent(halves[1]) > REACHABLE) & (shared > _MOST_FOR_SCATTER)
-    LOG.append(torch.stack([counted, own, allowed, frames], -1))
-    gain = ((counted / allowed - 1).clamp_max(_MOST_GAIN) / _CONVICTION).masked_fill(is_far, 0.5) * frames
+    systematic = (belief.warp.square() - belief.grain.square() / 2).relu()[:, None] / _UNIT_WARP[by_look] ** 2
+    is_rough = ((to_map.grain.square() + to_map.excess.relu()) / _ROUGH**2).clamp_max(1)
+    systematic = systematic + by_look * (_ALIASING + _OF_CAMERAS * is_rough * (-steps / _LEARNED_IN).exp())
+    allowed = _WHITE + systematic + (_PER_SCATTER * scatter).minimum(most)
+    # On trial the misfit adds up, and one jump must not count again and again.
+    lately = _SINCE_COMMIT * (lately * pull[1, ..., 0]).sum(-1) / matches
+    counted = shared.minimum(lately).where(on_trial, shared)
+    metres = extent(halves[0]) - extent(halves[1])
+    is_far = (metres > REACHABLE) & (shared > _MOST_FOR_SCATTER) | (metres > _SLIP) & (shared > _GLARING * allowed)
+    gain = (counted / allowed - 1).clamp_max(_MOST_GAIN) / torch.where(on_trial, _CONVICTION, _APPEAL)
+    gain = gain.masked_fill(is_far, 0.5) * frames * to_map.matches.clamp(0, 20) / 20
 
     sums = belief.drift[:, None] + gain.cumsum(1)
     drift = sums - sums.cummin(1).values.clamp_max(0)

@@ -6,10 +6,12 @@ from typing import TypeAlias
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from vin.modules.filters import box
+
 Size: TypeAlias = tuple[int, int]  # height and width
 
 _WHOLE, _HALVED = 6144, 49152  # pixels, up to which geometry is worked out on the picture's grid, or on half of it
-_SAME_SURFACE = 0.05  # of the depth
+_SAME_SURFACE, _FLAT = 0.05, 0.1  # of the depth, and of its slope
 
 
 def size_of(images: Tensor) -> Size:
@@ -45,5 +47,9 @@ def resize_depth(depth: Tensor, size: Size) -> Tensor:
     if size_of(depth) == size or depth.numel() == 0:
         return depth.reshape(*depth.shape[:-2], *size)
     planes = depth.reshape(1, -1, *size_of(depth))
-    nearest, smooth = (interpolate(planes, size, mode=mode) for mode in ("nearest-exact", "bilinear"))
-    return smooth.where((smooth - nearest).abs() < _SAME_SURFACE * nearest, nearest).reshape(*depth.shape[:-2], *size)
+    inverse = (planes > 0) / planes.where(planes > 0, 1.0)  # which is linear on a plane, however steep
+    nearest, around = (interpolate(x, size, mode="nearest-exact") for x in (planes, box(inverse.detach(), 3)))
+    smooth = interpolate(inverse, size, mode="bilinear")
+    apart, bend = (smooth * nearest - 1).abs(), (around * nearest - 1).abs()
+    is_smooth = (apart < _SAME_SURFACE) | (bend < _FLAT * apart)
+    return smooth.where(is_smooth, 1.0).reciprocal().where(is_smooth, nearest).reshape(*depth.shape[:-2], *size)

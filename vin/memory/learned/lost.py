@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from vin.memory.learned.belief import Belief
 from vin.memory.learned.measure import Measurement
 
-T = dict(follows=0.45)
+_FOLLOWS, _UNLIKE = 0.45, 0.3  # scores of a frame that fits the one before, and of one that clearly does not
 _SUDDEN_CONFLICT, _STILL_WORLD = 0.048, 1e-3
 _CALM_TURN, _CALM_SHIFT = 0.25, 0.5  # radians and metres
 _RIGHT = 0.3  # metres, within which a pose counts as right
@@ -15,12 +15,13 @@ _RIGHT = 0.3  # metres, within which a pose counts as right
 
 def find_jump(to_map: Measurement, to_previous: Measurement, steps: Tensor | None, frames: Tensor) -> Tensor:
     """The ``frames`` ``[B, L]`` that fit neither the map nor the frame before, though the ``steps`` are small."""
-    share, follows = to_map.support, to_previous.support > T["follows"]
+    share, follows = to_map.support, to_previous.support > _FOLLOWS
     if steps is None:
         return frames & ~follows & (share < 0.3)
     before = pad(share.where(frames, 0.9)[:, :-1], (1, 0), value=0.9)
     calm = (steps[..., :3].norm(dim=-1) < _CALM_TURN) & (steps[..., 3:].norm(dim=-1) < _CALM_SHIFT)
-    return frames & calm & ~follows & (before > 0.4) & (share < 0.3 * before)
+    is_unlike = (to_previous.made > 0) & (to_previous.support < _UNLIKE) & (share < 0.3)
+    return frames & calm & (is_unlike | ~follows & (before > 0.4) & (share < 0.3 * before))
 
 
 def find_lookalike(conflict: Tensor, frames: Tensor, belief: Belief) -> Tensor:

@@ -47,6 +47,7 @@ from vin.memory.learned.settings import (
     resolved,
 )
 from vin.memory.learned.state import Committed
+from vin.memory.learned.steps import measure_steps
 from vin.memory.learned.streaming import quickly
 from vin.memory.learned.track import Track, Tracker
 from vin.memory.learned.write import Writer
@@ -177,8 +178,8 @@ class LearnedMemory(Memory):
             previous = state.contents.get("previous")
             if arriving.rows and not self.trust_poses:
                 odometry = _latest(committed.odometry, pending)
-                arriving, previous = self.tracker.follow(
-                    arriving, state.camera, previous, odometry, frames.has_odometry
+                arriving, previous = measure_steps(
+                    arriving, state.camera, previous, odometry, self.tracker.settings, frames.has_odometry
                 )
             anchor, started = committed.odometry.tensor(), state.frames_seen > 0
             schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, sweeps)

@@ -13,7 +13,7 @@ from vin.memory.learned.belief import FIRST_SCALE_SPREAD, FIRST_SPREADS, Belief
 from vin.modules.constants import constant
 from vin.modules.surface import median
 
-T = dict(most_warp=0.04)
+_MOST_WARP = 0.04  # of the depth
 _LEAST_SPREADS = ((2e-4, 2e-4), (0.05, 0.15), (2e-5, 2e-5))  # like `FIRST_SPREADS`
 _MOST_SPREADS = ((0.6, 0.6), (5.0, 15.0), (2.0, 2.0))
 _LEAST_SCALE_SPREAD, _MOST_SCALE_SPREAD = 3e-4, 0.07
@@ -82,5 +82,5 @@ def revise_depth(belief: Belief, scale: Tensor, grain: Tensor, excess: Tensor, f
     return belief._replace(
         log_scale_spread=spread.log() - math.log(FIRST_SCALE_SPREAD),
         grain=belief.grain.lerp((grain.square() - belief.warp.square()).relu().sqrt(), rate),
-        warp=(belief.warp.square() + rate * excess).clamp(0, T["most_warp"] ** 2).sqrt(),
+        warp=(belief.warp.square() + rate * excess).clamp(0, _MOST_WARP**2).sqrt(),
     )

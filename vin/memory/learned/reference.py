@@ -12,7 +12,7 @@ from vin.memory.learned.texture import pyramid, textured_points
 from vin.modules.surface import median
 from vin.modules.table import take_rows
 
-T = dict(near=0.3, depth=1.0)
+_ALIKE, _ROLL = 0.5, 0.3  # radians; and what a turn about the line of sight counts for
 
 
 @torch.no_grad()
@@ -29,9 +29,10 @@ def keyframe_texture(
     offset = poses[:, None, :, :3] - map_from_camera[:, :, None, :3]
     # About the angle by which the scene moves between the two.
     apart = offset[..., 3].norm(dim=-1) / depth.where(depth > 0, 2.0)[..., None] + offset[..., 2].norm(dim=-1)
+    apart = apart + _ROLL * offset[..., 0].norm(dim=-1)
     apart = apart.where((table.mask & places.gather(1, table["owner"]))[:, None], torch.inf)
     age = table["frame"][:, None].double() - 1e9
-    index = (age + apart).where(apart < T["near"], apart).argmin(2)
+    index = (age + apart).where(apart < _ALIKE, apart).argmin(2)
     chosen = keyframes.take(index, "picture_depth", "grey" if "grey" in keyframes.pages[0] else "picture")
     chosen, pose = chosen.keep(apart.amin(2).isfinite()), take_rows(poses, index)
     texture = tuple(textured_points(level) for level in pyramid(chosen, chunk.camera, is_colour))

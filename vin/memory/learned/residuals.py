@@ -21,9 +21,12 @@ from vin.memory.learned.texture import Level
 from vin.modules.constants import constant
 from vin.modules.head import Head
 
-T = dict(noise=0.025, shift=0.25, worth=0.4, kappa=1.0, c=2.25, room=6.0)
 _LEAST_ERROR = 1e-3  # metres, of any match
 _RIDGE = 1e-2  # per square metre or radian; next to no information
+_NEARBY = (0.01,) * 3 + (0.03,) * 3  # radians and metres
+_WRONG, _RIGHT = 0.3, 0.6  # the usual scores of wrong and of right fits
+_SHIFT, _TOLERANCE = 0.25, 1.5  # pixels by which detail may be misplaced; standard deviations, of its Cauchy kernel
+_WORTH = 0.6  # of a match in appearance, since neighbours share their errors
 _OCCLUDED = 1.2  # times the measured depth
 
 
@@ -31,6 +34,19 @@ class Sums(NamedTuple):
     products: Tensor  # [..., 8, 8]
     agreed: Tensor  # [...], the residuals that fit, less those that contradict
     compared: Tensor  # [...], those that fell in the frame
+
+    def loosened(self, spread: Tensor) -> Sums:
+        """Given that all the residuals share an error in rotation, of so many radians."""
+        own = self.products[..., :3, :3] + spread[..., None].expand(*spread.shape, 3).pow(-2).diag_embed()
+        shared = self.products[..., :3] @ torch.linalg.solve_ex(own, self.products[..., :3, :]).result
+        return self._replace(products=self.products - shared)
+
+    def if_right(self, score: Tensor) -> Sums:
+        """With no say where the ``score`` is that of a wrong fit."""
+        return self.times(((score - _WRONG) / (_RIGHT - _WRONG)).clamp(0, 1).square())
+
+    def times(self, worth: Tensor) -> Sums:
+        return self._replace(products=self.products * worth[..., None, None])
 
     def plus(self, other: Sums) -> Sums:
         return Sums(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
@@ -67,9 +83,9 @@ def _held_products(rows: Tensor, weight: Tensor, point: Tensor, disagreement: Te
     """
     weight = weight.double()
     products, spurious = _products(rows.double(), weight), _products(_rows(point, disagreement).double(), weight)
-    spurious = pad(T["kappa"] * spurious, (0, 1, 0, 1)) + constant((_RIDGE,) * 7, weight).diag()
+    spurious = pad(spurious, (0, 1, 0, 1)) + constant((_RIDGE,) * 7, weight).diag()
     equations = products[..., :7, :]
-    for _ in range(2):
+    for _ in range(3):
         equations = equations[..., :7] @ torch.linalg.solve_ex(equations[..., :7] + spurious, equations).result
     return pad(equations, (0, 0, 0, 1))
 
@@ -113,17 +129,18 @@ def appearance_sums(position: Tensor, detail: Tensor, weight: Tensor, level: Lev
     seen = grid_sample(level.images.flatten(0, 1), grid.flatten(0, 1).mT, align_corners=False)
     shown, slope, nearest = seen.unflatten(0, position.shape[:2]).transpose(2, 3).split([1, 2, 1], -2)
     # Both margins are about a pixel wide, so that a point fades out and does not flicker.
-    inside = (size / 2 - 1).addcmul(grid.abs(), size, value=-0.5).amin(-2, keepdim=True)
+    inside = (size / 2 - max(level.margin, 1)).addcmul(grid.abs(), size, value=-0.5).amin(-2, keepdim=True)
     inside = inside.minimum(10 * (_OCCLUDED - nearest * depth)).minimum(20 * depth - 1).clamp_(0, 1)[..., 0, :] * weight
-    value, variance = detail - shown[..., 0, :], slope.square().sum(-2).mul_(T["shift"] ** 2).add_(T["noise"] ** 2)
+    noise = level.noise.square()[..., None, None]
+    value, variance = detail - shown[..., 0, :], slope.square().sum(-2).mul_(_SHIFT**2).add_(noise)
     slope = slope * focal * inverse
     direction = torch.cat([slope, (slope * tangent).sum(-2, keepdim=True).neg_()], -2)
-    agreement = inside / value.square().div_(variance).div_(2.25).add_(1)
+    agreement = inside / value.square().div_(variance).div_(_TOLERANCE**2).add_(1)
     rows = _rows(position, direction, torch.zeros_like(value), value)
     alike = inside.addcdiv(
-        inside * value.square(), detail.square().addcmul(*shown.unbind(-2) * 2).add_(T["noise"] ** 2), value=-1
+        inside * value.square(), detail.square().addcmul(*shown.unbind(-2) * 2).add_(noise), value=-1
     )
-    return Sums(_products(rows, T["worth"] * agreement / variance), alike.sum(-1), inside.sum(-1))
+    return Sums(_products(rows, _WORTH * agreement / variance), alike.sum(-1), inside.sum(-1))
 
 
 class Matches(NamedTuple):
@@ -174,8 +191,10 @@ def pose_equations(sums: Sums, camera: Camera, scale: Tensor, scale_spread: Tens
     by_scale = torch.cat([by_scale[..., :7], (by_scale[..., 7] + prior * scale)[..., None]], -1) / own[..., None]
     products = products[..., :6, :] - products[..., :6, 6:7] * by_scale[..., None, :]
     axes = constant(observable(camera), products)
-    equations = torch.cat([products[..., :6] * axes, -products[..., 7:]], -1) * axes[:, None]
-    return equations, -by_scale[..., 7].to(scale)
+    information, pull = products[..., :6] * axes * axes[:, None], -products[..., 7:] * axes[:, None]
+    # The residuals are linear only nearby, so a direction that is barely held asks for no more than a short way.
+    wanted = torch.linalg.solve_ex(information + constant(_NEARBY, axes).pow(-2).diag(), pull).result
+    return torch.cat([information, information @ wanted], -1), -by_scale[..., 7].to(scale)
 
 
 def whitened(equations: Tensor) -> Tensor:

@@ -65,15 +65,14 @@ def search(
     starts: Tensor,
     covariance: Tensor,
     stages: Sequence[Stage],
-    loyal: bool = True,
-    final: bool = False,
+    of_steps: bool = False,
 ) -> Fit:
     """Fit each frame from each of its ``starts`` ``[B, L, S, 4, 4]``, and keep the best.
 
     Args:
         covariance: ``[B, L, 7, 7]``, of a start's error and of the log scale.
-        loyal: The first start is the odometry's, and yields only to one that is clearly better.
-        final: The last round's sums are to be kept as a measurement.
+        of_steps: The starts are equals, and the last round's sums are kept as a measurement. Otherwise the first start
+            is the odometry's, and yields only to one that is clearly better.
     """
     pose, surfaces = starts, chunk.surfaces().mT.contiguous()[:, :, None]
     moved = last_step = starts.new_zeros(*starts.shape[:3], 7)
@@ -93,7 +92,7 @@ def search(
         for round_ in range(stage.rounds):
             judged = round_ == stage.rounds - 1 and (stage.keep > 0 or stage is stages[-1])
             at, turned = moved_into(pose, position) / moved[..., 6:, None].exp(), pose[..., :3, :3].mT @ normal
-            is_final = final and judged and stage is stages[-1]
+            is_final = of_steps and judged and stage is stages[-1]
             sums = surface_sums(Surface(at, turned, variance, exists), surfaces, chunk.camera, judged, is_final)
             if levels:
                 seen = appearance_sums(
@@ -105,10 +104,10 @@ def search(
             step = _hastened(step, last_step) if round_ else step
             pose, moved, last_step = rigid.retract(pose, step[..., :6]), moved + step, step
         if judged:
-            score = sums.agreed / (listed.clamp_min(30) if loyal else 0.7 * sums.compared + 0.3 * listed + 10)
+            score = sums.agreed / (0.7 * sums.compared + 0.3 * listed + 10 if of_steps else listed.clamp_min(30))
         if pose.shape[2] > max(stage.keep, 1) and judged:
             ranked = score
-            if loyal:
+            if not of_steps:
                 lead = _LEAD + _LEAD_PER_METRE * extent(rigid.between(pose[:, :, :1], pose))
                 ranked = torch.cat([score[..., :1], (score - lead)[..., 1:]], -1)
             best = ranked.topk(max(stage.keep, 1)).indices

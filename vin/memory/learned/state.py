@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vin.geometry import PoseTW
 from vin.memory.learned.atlas import Atlas
-from vin.memory.learned.belief import Belief
+from vin.memory.learned.belief import SUSPECT, Belief
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.state import Contents
 from vin.modules.table import Table, align
@@ -49,7 +49,7 @@ class Committed:
     @property
     def reported(self) -> PoseTW:
         """The committed pose as users get it. Odometry that is on trial is given back as it came."""
-        return self.odometry.where(self.belief.is_on_trial(), self.pose)
+        return self.odometry.where(self.belief.is_on_trial() & (self.belief.drift < SUSPECT), self.pose)
 
     def contents(self) -> Contents:
         """What a state keeps."""

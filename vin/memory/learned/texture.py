@@ -14,10 +14,10 @@ from vin.memory.learned.keyframes import cameras_of
 from vin.modules.filters import box, resize
 from vin.modules.table import Table
 
-LEVELS = 4
-_FINEST, _COARSEST, _POINTS = 30_000, 100, 800  # pixels
+_LEVELS, _POINTS = (30_000, 6000, 1500, 400), 800  # the most pixels in each, and the most that are used
 _DARK = 0.25  # of full brightness; below it noise would swamp a ratio
-_FAINT = 0.015  # detail per pixel that noise alone could make
+_NOISE, _NOISE_PER_BEND = (0.003, 0.025), 6.0  # the least and most; and by the typical second difference
+_FAINT = 0.6  # of the noise: the slope that it could make alone
 _WINDOW = 5  # pixels, over which detail is taken
 _DEPTH_EDGE = 0.015  # of the depth
 
@@ -25,6 +25,12 @@ _DEPTH_EDGE = 0.015  # of the depth
 class Level(NamedTuple):
     images: Tensor  # [B, L, 4, h, w]: detail, its slopes across and down, and inverse depth (0 for none)
     camera: PinholeCamera
+    noise: Tensor  # [B, L], of the detail
+
+    @property
+    def margin(self) -> int:
+        """Pixels at the border, where detail moves with the camera. Coarse levels cannot spare them."""
+        return _WINDOW // 2 * (min(self.camera.width, self.camera.height) > 20)
 
 
 def has_brightness(rows: Table, is_colour: bool) -> bool:
@@ -41,16 +47,17 @@ def pyramid(rows: Table, camera: Camera, is_colour: bool) -> tuple[Level, ...]:
     if not has_brightness(rows, is_colour):
         return ()
     grey, levels = (rows["grey"] if "grey" in rows.columns else rows["picture"].mean(2)), []
-    size, depth = at_most(size_of(grey), _FINEST), rows["picture_depth"].detach() * rows.mask[..., None, None]
-    for _ in range(LEVELS):
+    size, depth = at_most(size_of(grey), _LEVELS[0]), rows["picture_depth"].detach() * rows.mask[..., None, None]
+    for pixels in _LEVELS:
+        size = strided(size, 2) if size[0] * size[1] > pixels else size
         grey, near, cameras = resize(grey, size), resize_depth(depth, size), cameras_of(rows, camera, size)
         assert isinstance(cameras, PinholeCamera)
         around = box(grey, _WINDOW)
         detail = (grey - around) / (around.abs() + _DARK)
         padded = pad(detail, (1, 1, 1, 1), "replicate") / 2
         slopes = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-        levels.append(Level(torch.stack([detail, *slopes, near.reciprocal().nan_to_num(0, 0)], 2), cameras))
-        size = strided(size, 2) if size[0] * size[1] >= 4 * _COARSEST else size
+        noise = (_NOISE_PER_BEND * padded[..., ::2, :].diff(2).abs().sqrt().mean((2, 3)).square()).clamp(*_NOISE)
+        levels.append(Level(torch.stack([detail, *slopes, near.reciprocal().nan_to_num(0, 0)], 2), cameras, noise))
     return tuple(levels)
 
 
@@ -62,7 +69,9 @@ def point_counts(levels: tuple[Level, ...]) -> list[int]:
 def textured_points(level: Level) -> Tensor:
     """From each small block the pixel with the steepest detail: position, detail and weight, ``[B, L, 5, M]``."""
     detail, across, down, inverse = level.images.unbind(2)
-    strength = across.square().addcmul_(down, down).mul_(inverse > 0)
+    margin = level.margin
+    inner = pad(inverse[..., margin : -margin or None, margin : -margin or None], (margin,) * 4)
+    strength = across.square().addcmul_(down, down).mul_(inner > 0)
     index = adaptive_max_pool2d(strength, at_most(size_of(detail), _POINTS), return_indices=True)[1].flatten(2)
     total, known = box(torch.cat([inverse, inverse.sign()], 1), _WINDOW).chunk(2, 1)
     around = total / known.clamp_min(1e-3)
@@ -70,5 +79,6 @@ def textured_points(level: Level) -> Tensor:
     inverse, width, k = inverse.clamp_min(1e-3), level.camera.width, level.camera.intrinsics[..., None]
     x, y = (index % width - k[:, :, 0, 2]) / k[:, :, 0, 0], (index // width - k[:, :, 1, 2]) / k[:, :, 1, 1]
     # Detail beside an outline moves with the nearer surface. On a plane, inverse depth is its own mean.
-    weight = strength / (strength + _FAINT**2) / (1 + ((around / inverse - 1).relu() / _DEPTH_EDGE).square())
+    beside, faint = (around / inverse - 1).relu() / _DEPTH_EDGE, _FAINT * level.noise[..., None]
+    weight = strength / (strength + faint.square()) / (1 + beside.square())
     return torch.stack([x / inverse, y / inverse, 1 / inverse, detail, weight], 2)
