@@ -16,7 +16,10 @@ from vin.geometry.pose_graph import Edges
 
 _NUMBERS = {"VERTEX_SE2": 4, "EDGE_SE2": 11, "VERTEX_SE3:QUAT": 8, "EDGE_SE3:QUAT": 30}
 # By the numbers in a pose: where each of our errors is among the file's, and the file's per unit of ours.
-_ERRORS = {3: ([2, 0, 1], [1, 1, 1]), 7: ([3, 4, 5, 0, 1, 2], [0.5, 0.5, 0.5, 1, 1, 1])}
+_ERRORS: dict[int, tuple[list[int], list[float]]] = {
+    3: ([2, 0, 1], [1, 1, 1]),
+    7: ([3, 4, 5, 0, 1, 2], [0.5, 0.5, 0.5, 1, 1, 1]),
+}
 
 
 class G2oGraph(NamedTuple):

@@ -126,5 +126,5 @@ class Chunk:
         depth = self.packed[..., :1] * frames[..., None, None]
         return Chunk(torch.cat([depth, self.packed[..., 1:]], -1), self.camera, self.mask & frames)
 
-    def __getitem__(self, index: tuple[slice | Tensor, slice]) -> Chunk:
+    def __getitem__(self, index: tuple[slice | Tensor, slice | Tensor]) -> Chunk:
         return Chunk(self.packed[index], self.camera[index], self.mask[index])

@@ -76,8 +76,8 @@ def commit(
         if closed is not None:
             bent = PoseTW(closed.places["anchor"]) @ PoseTW(atlas.places["anchor"]).inverse()
             cells, atlas, poses = move(cells, bent), closed, bent.take(closed.current[:, None]) @ poses
-        last, odometry = (x[:, -1].matrix().double() for x in (poses, PoseTW(rows["odometry"])))
-        correction = rigid.as_rigid(last @ rigid.invert(odometry)).to(poses.dtype)
+        found, odometry = (x[:, -1].matrix().double() for x in (poses, PoseTW(rows["odometry"])))
+        correction = rigid.as_rigid(found @ rigid.invert(odometry)).to(poses.dtype)
         belief = belief._replace(
             covariance=belief.covariance * ~lost[:, None, None], doubt=position_variance(atlas, belief.drifts())
         )

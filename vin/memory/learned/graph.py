@@ -68,6 +68,6 @@ def bend(atlas: Atlas, closed: Atlas, place: Tensor, correction: PoseTW, items: 
         fixed = torch.arange(moved.shape[1], device=place.device) == place[:, None]
         solution = optimise_pose_graph(moved, closed.graph(), fixed=fixed, iterations=10, active=items)
         moved, accepted = solution.poses, items & (solution.kept & closed.joins(place)).any(1)
-    moved = rigid.as_rigid(PoseTW(moved).matrix()).where(accepted[:, None], anchors)
-    places = atlas.places.update(anchor=moved.tensor())
+    anchors = rigid.as_rigid(PoseTW(moved).matrix()).where(accepted[:, None], anchors)
+    places = atlas.places.update(anchor=anchors.tensor())
     return replace(atlas, places=places, edges=closed.edges.where(accepted, atlas.edges)).surveyed()

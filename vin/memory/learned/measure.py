@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
 
     pose: Tensor  # [..., 4, 4], reference-from-camera, where the frame fits
     rows: Tensor  # [..., 6, 7], whitened slopes by a further motion of the camera, and what each asks for
-    made: Tensor  # 1 once it has been made; for a step, only if the frame before had depth
+    made: Tensor  # 1 if there was a reference; for a step, a frame before it with depth
     matches: Tensor  # how many agreed
     support: Tensor  # the share of the view that the reference accounts for
     scale: Tensor  # the log of the factor that makes the frame's depth fit

@@ -47,7 +47,7 @@ from vin.memory.learned.settings import (
     resolved,
 )
 from vin.memory.learned.state import Committed
-from vin.memory.learned.steps import measure_steps
+from vin.memory.learned.steps import are_measured, measure_steps
 from vin.memory.learned.streaming import quickly
 from vin.memory.learned.track import Track, Tracker
 from vin.memory.learned.write import Writer
@@ -175,11 +175,12 @@ class LearnedMemory(Memory):
         arriving = self.encode(frames, home, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
-            previous = state.contents.get("previous")
-            if arriving.rows and not self.trust_poses:
-                odometry = _latest(committed.odometry, pending)
+            previous, settings = state.contents.get("previous"), self.tracker.settings
+            assert not isinstance(previous, Table)
+            if arriving.rows and not self.trust_poses and are_measured(arriving, settings, frames.has_odometry):
+                last = _latest(committed.odometry, pending)
                 arriving, previous = measure_steps(
-                    arriving, state.camera, previous, odometry, self.tracker.settings, frames.has_odometry
+                    arriving, state.camera, previous, last, settings, frames.has_odometry
                 )
             anchor, started = committed.odometry.tensor(), state.frames_seen > 0
             schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, sweeps)
@@ -202,8 +203,8 @@ class LearnedMemory(Memory):
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if commits:
                     committed = commit(self, committed, chunk, rows, track, index < schedule.last_chunk, recognition)
-            poses = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
-            poses = rigid.as_pose(home_matrix(home)[:, None] @ poses).to(home.dtype)
+            path = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
+            poses = rigid.as_pose(home_matrix(home)[:, None] @ path).to(home.dtype)
 
         view, context = answers.decode(state)
         losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Committed:
         pose, correction = (PoseTW(stored[name]).where(atlas.places.mask.any(1)) for name in ("pose", "correction"))
         return cls(stored["cells"], atlas, pose, correction, belief, Keyframes.of(contents), stored.get("scale"))
 
-    @property
+    @cached_property
     def odometry(self) -> PoseTW:
         """Where the odometry put the committed frame, ``[B]``."""
         return self.correction.inverse() @ self.pose

@@ -70,7 +70,7 @@ class _Pairs(NamedTuple):
         if not which.any():
             return measured
         index = item, frame = which.nonzero()[:, :, None].unbind(1)
-        levels = tuple(Level(*(x[item, frame] for x in level)) for level in self.levels)
+        levels = tuple(Level(x.images[index], x.camera[index], x.noise[index]) for x in self.levels)
         again = _Pairs(self.before[index], self.chunk[item, frame], levels).align(starts[index], stages)
         is_better = Measurement.of(again).support > Measurement.of(measured[index]).support + lead
         return measured.index_put(index, again.where(is_better[..., None], measured[index]))
@@ -84,14 +84,12 @@ def are_measured(rows: Table, settings: TrackSettings, has_odometry: bool) -> bo
 @torch.no_grad()
 def measure_steps(
     arriving: Table, camera: Camera, previous: Tensor | None, last: PoseTW, settings: TrackSettings, has_odometry: bool
-) -> tuple[Table, Tensor | None]:
+) -> tuple[Table, Tensor]:
     """The ``arriving`` frames with their steps, and what the next call needs as its ``previous``.
 
     Args:
         last: ``[B]``, the odometry of the frame before these.
     """
-    if not are_measured(arriving, settings, has_odometry):
-        return arriving, None
     measured, path, pose = [], [], last.matrix().double()
     for start in range(0, arriving.rows, _AT_ONCE):
         part = slice(start, start + _AT_ONCE)
@@ -100,6 +98,7 @@ def measure_steps(
         measured.append(found)
         path.append(rigid.as_rigid(poses).tensor().to(found))
         pose = poses[:, -1]
+    assert previous is not None
     arriving = arriving.update(to_previous=torch.cat(measured, 1))
     return arriving if has_odometry else arriving.update(odometry=torch.cat(path, 1)), previous
 

@@ -83,7 +83,7 @@ class Tracker(nn.Module):
         found = estimate(prior, of_poses, of_steps, momentum)
         on_trial = belief.is_on_trial()[:, None]
         given = PoseTW(rows["odometry"]).where(on_trial & frames, PoseTW(rows["pose"]))
-        if has_odometry:
+        if has_odometry and not belief.drifts().all():
             evidence = weigh_drift(to_map, given.matrix().double(), of_poses, frames & ~lost, belief, is_followed)
             belief = belief._replace(**{name: x[:, -1] for name, x in evidence._asdict().items()})
             drifts = evidence.drift >= torch.where(on_trial, SUSPECT, 1)
@@ -110,7 +110,7 @@ class Tracker(nn.Module):
 
     def _measured(self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation) -> Table:
         """``rows``, with those that have not yet been measured against the map measured."""
-        is_done = Measurement.of(rows["to_map"].detach()).made.bool() | ~rows.mask
+        is_done = rows["to_map"].any(2) | ~rows.mask
         done, settings = int(is_done.all(0).cumprod(0).sum()), self.settings
         if done == rows.rows:
             return rows
