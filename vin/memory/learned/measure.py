@@ -19,6 +19,7 @@ from vin.memory.learned.texture import Level
 from vin.modules.constants import constant
 from vin.modules.table import Table
 
+_FEW = 60  # matches, which can agree by chance
 _OUT_OF_STEP = (1e-4, 0.005)  # radians; the least and the most
 _BY_SHAPE = (Stage(0.15, 0, 1, 192), Stage(0.05, 0, 1, 192), Stage(0.015, 0, 1, 192))
 _BY_LOOK = (Stage(0.05, 2, 4, 256), Stage(0.015, 1, 4, 512), Stage(0.005, 0, 3, 512))
@@ -102,6 +103,7 @@ def measure_poses(
         # Real colour and depth are not taken at quite the same instant, or through the same lens.
         spread, seen = grain.clamp(*_OUT_OF_STEP), seen.if_right(seen.agreed / seen.compared.clamp_min(1))
         sums = sums.times(worth_of_depth(expected.scale_spread)).loosened(spread).plus(seen.loosened(spread))
+        sums = sums.if_right(fit.sums.agreed / (fit.sums.compared + _FEW))
     equations, rescale = pose_equations(sums, chunk.camera, fit.scale, expected.scale_spread)
     scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), found.conflict().to(fit.scale)
     judged = sums.agreed.detach(), support(found, chunk), scale, conflict, grain, excess

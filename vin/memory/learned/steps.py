@@ -28,6 +28,7 @@ _NEAR = (Stage(0.1, 3, 5, 200), Stage(0.05, 2, 5, 200), Stage(0.015, 1, 4, 400))
 _WIDE = (Stage(0.2, 3, 5, 100, keep=4), Stage(0.05, 2, 5, 200, keep=1), Stage(0.015, 1, 4, 400))
 # The score under which more starts are tried, and the lead that they need; with odometry, and without.
 _DOUBTED = {True: (0.55, 0.1), False: (0.7, 0.0)}
+_POOR = 0.58  # a score, under which the turns are tried about the step before too
 _SAME_START, _HABIT = 0.2, 0.01  # metres; and the score that a step like the last one may lack
 
 # A hand turns faster than a descent can follow. A single row can only have moved within its plane.
@@ -120,15 +121,18 @@ def _measure_batch(
     starts = (rigid.invert(poses[:, :-1]) @ poses[:, 1:] if has_odometry else reported).to(own)[:, :, None]
     pairs, (least, lead) = _Pairs(references[:, :-1], chunk, levels), _DOUBTED[has_odometry]
     measured = pairs.align(starts, _NEAR)
-    others = rigid.retract(starts, constant(_PICTURE_STARTS if camera.height > 1 else _ROW_STARTS, own))
-    measured = pairs.retry(measured, Measurement.of(measured).support < least, others, _WIDE, lead)
+    turns = constant(_PICTURE_STARTS if camera.height > 1 else _ROW_STARTS, own)
+    measured = pairs.retry(
+        measured, Measurement.of(measured).support < least, rigid.retract(starts, turns), _WIDE, lead
+    )
     steps = carried(previous[:, -6:], rigid.to_vector(Measurement.of(measured).pose).to(own))
     previous = torch.cat([references[:, -1], steps[:, -1]], -1)
     if has_odometry:
         return measured, poses[:, 1:], previous
     # The constant-velocity start is the step before as found so far, so that no pair waits for another.
-    is_unlike = extent(steps.diff(dim=1)) > _SAME_START
-    measured = pairs.retry(measured, is_unlike, rigid.to_matrix(steps[:, :-1, None]), _NEAR, -_HABIT)
+    starts = rigid.to_matrix(steps[:, :-1, None])
+    measured = pairs.retry(measured, extent(steps.diff(dim=1)) > _SAME_START, starts, _NEAR, -_HABIT)
+    measured = pairs.retry(measured, Measurement.of(measured).support < _POOR, rigid.retract(starts, turns), _WIDE, 0.0)
     return (
         measured,
         rigid.chain(last, Measurement.of(measured).pose.where(rows.mask[..., None, None], reported)),
