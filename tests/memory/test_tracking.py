@@ -126,6 +126,13 @@ def test_drift_in_tilt_is_corrected():
     assert error(track(frames).poses, truth)[-16:].max() < 0.1
 
 
+def test_drift_that_begins_after_the_trial_is_corrected():
+    still = room(count=1)[:, [0] * 100]
+    poses, slide = still.odom_from_camera, (0.004 * (torch.arange(100.0) - 40)).relu()[:, None] * torch.eye(3)[1]
+    poses = track(still.replace(odom_from_camera=PoseTW.from_Rt(poses.R, poses.t + slide))).poses
+    assert slide.max() > 0.2 and error(poses, still)[-1] < 0.08
+
+
 @pytest.mark.parametrize("mount", [(0, 0, 0), UPSIDE_DOWN])
 def test_a_laser_corrects_its_drift_either_way_up(mount):
     truth = scanned_room(mount)

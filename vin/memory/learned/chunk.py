@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera
 from vin.modules.constants import constant
-from vin.modules.surface import pixel_angle
+from vin.modules.surface import median, pixel_angle
 from vin.modules.table import Table, take_rows
 
 _SCALARS = 9
@@ -108,6 +108,10 @@ class Chunk:
     def nearest(self) -> Tensor:
         """As in `Pixels`; 0 where no depth was measured."""
         return self.packed[..., 5].detach()
+
+    def typical_depth(self) -> Tensor:
+        """The median of what each frame measured, ``[B, L]``; 0 if nothing."""
+        return median(self.nearest.where(self.nearest > 0, torch.nan))
 
     def warped(self, warp: Tensor) -> Chunk:
         """With the relative error ``warp`` ``[B]``, which no single frame shows, added to the noise."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vin.memory.learned.belief import TRIAL, Belief
+from vin.memory.learned.belief import TRIAL, Belief, worth_of_depth
 from vin.memory.learned.measure import Measurement
 from vin.memory.learned.search import extent
 
@@ -31,6 +31,7 @@ _SCATTER_FRAMES, _TRIAL_FRAMES = 12, 12
 _MOST_GAIN, _CONVICTION, _APPEAL = 3.0, 12.0, 28.0  # of a frame; in all, on trial and after it
 _SINCE_COMMIT = 5.0  # times the misfit since the last commit, which is the most that counts on trial
 _SLIP, _GLARING = 0.15, 30.0  # metres, and times what is allowed: two such frames convict
+_SHIFT = (0.01, 0.018)  # metres, and a share of the depth: the most that good pictures stay off by
 _DOUBTFUL = 0.1  # evidence that prolongs the trial
 
 
@@ -44,14 +45,15 @@ class Evidence(NamedTuple):
 
 @torch.no_grad()
 def weigh_drift(
-    to_map: Measurement, given: Tensor, recent: Tensor, frames: Tensor, belief: Belief, by_look: bool
+    to_map: Measurement, given: Tensor, recent: Tensor, frames: Tensor, belief: Belief, depth: Tensor | None
 ) -> Evidence:
     """From how the ``frames`` ``[B, L]`` fit the map, at the poses ``[B, L, 4, 4]`` that the odometry has ``given``.
 
     Args:
         recent: The frames' equations about the odometry since the last commit.
-        by_look: They were aligned by their appearance too.
+        depth: ``[B, L]``, typical of each, if they were aligned by their appearance too.
     """
+    by_look = depth is not None
     information, pull = torch.stack([to_map.about(given), recent]).split([6, 1], -1)
     eye = torch.eye(6, dtype=pull.dtype, device=pull.device)
     misfit, lately = torch.linalg.solve_ex(information + _RIDGE * eye, pull).result[..., 0]
@@ -74,7 +76,13 @@ def weigh_drift(
     counted = shared.minimum(lately).where(on_trial, shared)
     metres = extent(halves[0]) - extent(halves[1])
     is_far = (metres > REACHABLE) & (shared > _MOST_FOR_SCATTER) | (metres > _SLIP) & (shared > _GLARING * allowed)
-    gain = (counted / allowed - 1).clamp_max(_MOST_GAIN) / torch.where(on_trial, _CONVICTION, _APPEAL)
+    ratio = counted / allowed
+    if depth is not None:
+        # Uncorrected drift blurs the map, and a picture's fit to it then claims too little to show the drift.
+        common, apart = halves[..., 3:].square().sum(-1)
+        leeway = (_SHIFT[0] + _SHIFT[1] * depth).square() + _PER_SCATTER * apart
+        ratio = ratio.maximum(common / leeway * worth_of_depth(belief.scale_spread())[:, None] * ~on_trial)
+    gain = (ratio - 1).clamp_max(_MOST_GAIN) / torch.where(on_trial, _CONVICTION, _APPEAL)
     gain = gain.masked_fill(is_far, 0.5) * frames * to_map.matches.clamp(0, 20) / 20
 
     sums = belief.drift[:, None] + gain.cumsum(1)

@@ -9,7 +9,6 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.keyframes import map_from_keyframes
 from vin.memory.learned.state import Committed
 from vin.memory.learned.texture import pyramid, textured_points
-from vin.modules.surface import median
 from vin.modules.table import take_rows
 
 _ALIKE, _ROLL = 0.5, 0.3  # radians; and what a turn about the line of sight counts for
@@ -25,7 +24,7 @@ def keyframe_texture(
     """
     keyframes = committed.keyframes
     table, poses = keyframes.table, map_from_keyframes(keyframes.table, committed.atlas).matrix()
-    depth = median(chunk.nearest.where(chunk.nearest > 0, torch.nan))
+    depth = chunk.typical_depth()
     offset = poses[:, None, :, :3] - map_from_camera[:, :, None, :3]
     # About the angle by which the scene moves between the two.
     apart = offset[..., 3].norm(dim=-1) / depth.where(depth > 0, 2.0)[..., None] + offset[..., 2].norm(dim=-1)

@@ -31,6 +31,13 @@ class Reference(NamedTuple):
         rest = torch.stack([cells.variance.addcmul(cells.size, cells.size, value=0.01), cells.mask], -2)
         return cls(torch.cat([cells.position.mT, cells.normal.mT, rest], -2).detach())
 
+    def thinned(self, limit: int) -> Tensor:
+        """Up to ``limit`` of each frame's surface points, whatever the other frames have. They come first in a row."""
+        if self.surface.shape[3] <= limit:
+            return self.surface
+        count = self.surface[:, :, 7:].sum(3, keepdim=True).long().clamp_min(limit)
+        return self.surface.take_along_dim(torch.arange(limit, device=count.device) * count // limit, 3)
+
 
 class Stage(NamedTuple):
     slack: float  # metres by which a frame may still be off, and a third as many radians
@@ -81,8 +88,7 @@ def search(
     slacks = constant(tuple(stage.slack**2 for stage in stages), pose).view(-1, 1, 1, 1, 1, 1)
     priors = torch.linalg.inv_ex((4 * covariance[:, :, None]).addcmul(room, slacks)).inverse
     for stage, prior in zip(stages, priors, strict=True):
-        thinned = reference.surface[:, :, None, :, :: -(-reference.surface.shape[3] // stage.points)]
-        position, normal, rest = thinned.contiguous().split([3, 3, 2], -2)
+        position, normal, rest = reference.thinned(stage.points)[:, :, None].split([3, 3, 2], -2)
         reach = (position - starts[:, :, :1, :3, 3:]).square().sum(-2).sqrt_().div_(LEVER).add_(1)
         variance, exists = rest[..., 0, :].addcmul(reach, reach, value=stage.slack**2), rest[..., 1, :]
         listed = exists.sum(-1)

@@ -84,7 +84,8 @@ class Tracker(nn.Module):
         on_trial = belief.is_on_trial()[:, None]
         given = PoseTW(rows["odometry"]).where(on_trial & frames, PoseTW(rows["pose"]))
         if has_odometry and not belief.drifts().all():
-            evidence = weigh_drift(to_map, given.matrix().double(), of_poses, frames & ~lost, belief, is_followed)
+            depth = chunk.typical_depth() if is_followed else None
+            evidence = weigh_drift(to_map, given.matrix().double(), of_poses, frames & ~lost, belief, depth)
             belief = belief._replace(**{name: x[:, -1] for name, x in evidence._asdict().items()})
             drifts = evidence.drift >= torch.where(on_trial, SUSPECT, 1)
         else:
