@@ -153,7 +153,7 @@ def test_the_blender_earns_its_place_among_chairs():
 
 @torch.no_grad()
 def test_the_match_head_earns_its_place_among_chairs():
-    ranges = LaserRanges(frames=60, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
+    ranges = LaserRanges(frames=60, step=(0.2, 0.2), chairs=(12, 12), noise=(2, 2), exact_odometry_share=0)
     walk, memory = floor_plans(3, 1, ranges, stream="validation"), load_memory("learned-laser")
 
     def error():
@@ -162,7 +162,7 @@ def test_the_match_head_earns_its_place_among_chairs():
         return (found - true)[..., 1:].norm(dim=-1).median()
 
     with_head, memory.tracker.matcher.information.learned = error(), False
-    assert with_head < 0.9 * error()
+    assert with_head < 0.8 * error()
 
 
 @torch.no_grad()
