@@ -24,15 +24,21 @@ recall() {
 
 video() {
     [[ -n ${VIN_DATA:-} ]] || return 0
-    local kitchen=(--data "$VIN_DATA/arkit_kitchen" --questions 16) trusting=learned-rgbd:trust_poses=true
-    recall recall --memory "$trusting" "${kitchen[@]}"
-    recall smaller --memory "$trusting",capacity={176,80} warp:share={0.5,0.25} "${kitchen[@]}" --no_controls --no_rivals
-    exam revisit --memory "$trusting" map:blur=1,blend=0.2 "${kitchen[@]}" --no_controls
-    recall no-depth "${kitchen[@]}" --no_controls --no_depth
-    recall no-odometry "${kitchen[@]}" --no_controls --odometry none
-    recall drifting "${kitchen[@]}" --no_controls --noise 0 2
-    recall tilting "${kitchen[@]}" --no_controls --noise 2 --tilt_noise 0.004
-    recall tum --data "$VIN_DATA/tum_episodes" --questions 16 --no_controls --odometry none
+    local trusting=learned-rgbd:trust_poses=true visit walk
+    for visit in first second; do
+        walk=(--data "$VIN_DATA/arkit_kitchen/${visit}_visit.npz" --questions 16)
+        recall "recall-$visit" --memory "$trusting" "${walk[@]}"
+        walk+=(--no_controls)
+        recall "smaller-$visit" --memory "$trusting",capacity={176,80} warp:share={0.5,0.25} "${walk[@]}" --no_rivals
+        exam "revisit-$visit" --memory "$trusting" map:blur=1,blend=0.2 "${walk[@]}"
+        recall "no-depth-$visit" "${walk[@]}" --no_depth
+        recall "no-odometry-$visit" "${walk[@]}" --odometry none
+        recall "drifting-$visit" "${walk[@]}" --noise 0 2
+        recall "tilting-$visit" "${walk[@]}" --noise 2 --tilt_noise 0.004
+    done
+    for visit in fr1_xyz fr1_rpy; do
+        recall "$visit" --data "$VIN_DATA/tum_episodes/$visit.npz" --questions 16 --no_controls --odometry none
+    done
     python "$(dirname "$0")/open3d_peer.py" --data "$VIN_DATA/arkit_kitchen/first_visit.npz" --out "$out/open3d"
 }
 
