@@ -5,7 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vin.data.worlds import LaserRanges, PictureWalk, YardWalk, floor_plans, fresh_rooms, fresh_yards
+from vin.data.worlds import (
+    LaserRanges,
+    RoomRanges,
+    YardWalk,
+    floor_plans,
+    fresh_yards,
+    training_rooms,
+)
 from vin.exams.revisit import PictureTask, YardTask, evaluate, examine_yard
 from vin.geometry import PinholeCamera, PoseTW, yaw_pose
 from vin.memory import Frames, load_memory
@@ -183,14 +190,16 @@ def test_colour_holds_a_slide_along_a_bare_wall():
     assert error(frames) < 0.02
 
 
-def test_pictures_beat_the_untrained_decoder_and_the_mean_colour():
-    walk = PictureWalk(frames=90, width=48, height=48, steps_per_lap=70)
-    questions, memory = PictureTask(fresh_rooms(1, 1, walk, stream="validation")), load_memory("learned-rgbd")
-    trained, untrained, mean_colour = (
-        float(evaluate(one, questions)[0].scores[0])
-        for one in (memory, type(memory)(**memory.settings), load_memory("none"))
+def test_pictures_beat_the_mean_colour_and_from_a_hand_held_camera_the_untrained_blender():
+    ranges = RoomRanges(
+        frames=80, width=48, height=36, hand_held_share=1, exact_odometry_share=1, monocular_share=0, step=(0.15, 0.2)
     )
-    assert trained > untrained + 0.5
+    questions = PictureTask(training_rooms(3, 1, ranges, stream="validation"))
+    memory = load_memory("learned-rgbd", trust_poses=True)
+    trained, untrained, mean_colour = (
+        evaluate(one, questions)[0].score for one in (memory, type(memory)(**memory.settings), load_memory("none"))
+    )
+    assert trained > untrained + 0.2
     assert untrained > mean_colour + 3
 
 
