@@ -66,8 +66,8 @@ def _thinned(points: np.ndarray, most: int) -> np.ndarray:
 def _cells(memory: Memory, state: MemoryState, world_from_map: PoseTW) -> np.ndarray:
     if not callable(map_points := getattr(memory, "map_points", None)):
         return np.empty((0, 3))
-    found = map_points(state)
-    return world_from_map.transform(found.points[found.mask].double()).numpy()
+    points, mask, *_ = map_points(state)
+    return world_from_map.transform(points[mask].double()).numpy()
 
 
 @torch.no_grad()
