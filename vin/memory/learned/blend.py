@@ -51,11 +51,11 @@ def prepare(
     size, count = size_of(inverse_depth), pictures.shape[1]
     small = torch.cat([resize(x.detach(), size_of(sources.depth)) for x in (pictures, fused[:, None])], 1)
     guide = guides(small, is_colour)
-    found = register(sources, guide[:, :count].mean(2, keepdim=True), prior, inverse_depth, is_colour)
+    grey = guide[:, :count].mean(2, keepdim=True)
+    found = register(sources, grey, prior, inverse_depth, is_colour)
     position, (visible, behind, measured) = found.landing.position, found.sight
     coverage = resize(coverage, size)
     with torch.no_grad():
-        grey = guide[:, :count].mean(2, keepdim=True)
         crispness = smooth((grey - smooth(grey)).abs())
         seen, crispness = sample(torch.cat([guide[:, :count], crispness], 2), position + found.flows.sum(2)).split(3, 2)
         weight, cells = shares(prior, visible), resize(guide[:, count:], size)

@@ -22,7 +22,6 @@ from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.modules.cells import measured_cells, move
 from vin.modules.constants import constant
 from vin.modules.filters import resize
-from vin.modules.table import Table
 
 if TYPE_CHECKING:
     from vin.memory.learned.memory import LearnedMemory
@@ -32,12 +31,12 @@ def commit(
     memory: LearnedMemory,
     before: Committed,
     chunk: Chunk,
-    rows: Table,
     track: Track,
     items: Tensor,
     recognition: list[Tensor],
 ) -> Committed:
     """For ``items`` ``[B]``. In training, the place head's loss is added to ``recognition``."""
+    rows = track.rows
     if track.acquittal is not None:
         passed = items & before.belief.is_on_trial() & ~track.belief.is_on_trial() & ~track.belief.drifts()
         before = _on_the_odometry(before, track.acquittal.where(passed), passed)

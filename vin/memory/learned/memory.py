@@ -202,7 +202,7 @@ class LearnedMemory(Memory):
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if commits:
-                    committed = commit(self, committed, chunk, rows, track, index < schedule.last_chunk, recognition)
+                    committed = commit(self, committed, chunk, track, index < schedule.last_chunk, recognition)
             path = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
             poses = rigid.as_pose(home_matrix(home)[:, None] @ path).to(home.dtype)
 
