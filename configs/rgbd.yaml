@@ -10,9 +10,11 @@ loss:
   sharp: true
 
 warm_up:
-  steps: 6000
-  batches: 230
-  views: 8
+  blender:
+    steps: 6000
+    batches: 230
+    views: 8
+    optimizer: {lr: 0.012}
 
 data:
   rooms:  # exact poses and depth, with an exposure that wanders
@@ -109,11 +111,11 @@ data:
 
 optimizer:
   muon: true
-  lr: 0.012
+  lr: 0.00012
   weight_decay: 0.02
   clip: 0.1
   rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
 
 trainer:
-  max_steps: 6004
+  max_steps: 4
   validations: 0

@@ -101,7 +101,8 @@ def train(words, walk):
     for side in ("reference", "query") if config.get("images") else ():
         config["images"][side] = config["images"].get(side) or side
         provide_route(config["images"][side])
-    config.get("warm_up", {}).update(batches=1)
+    for stage in config.get("warm_up", {}).values():
+        stage.update({key: 1 for key in ("steps", "batches") if key in stage}, data={})
     for source in config.get("data", {}).values():
         source |= {} if find_spec("safetensors") else {"perceptual_weight": 0}
         source |= {"batch_size": 1, "questions": 2, "lookahead": None}
@@ -117,7 +118,8 @@ def train(words, walk):
         train(["--config", Path(start).name], walk)
     Path("small.yaml").write_text(yaml.safe_dump(config | {"exam": False}, sort_keys=False))
     assert main(["train", "--config", "small.yaml"]) == 0
-    assert torch.load(Path(config.get("out", "runs"), config["name"], "last.ckpt"))["global_step"] == 1
+    steps = torch.load(Path(config.get("out", "runs"), config["name"], "last.ckpt"))["global_step"]
+    assert steps == 1 + len(config.get("warm_up", {}))
 
 
 def budget(words):

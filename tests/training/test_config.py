@@ -75,7 +75,7 @@ def test_every_shipped_revisit_config_is_valid(path):
     [
         ("--trainer.steps 3", "trainer.steps: there is no such setting; trainer has max_steps"),
         ("--trainer.max_steps many", "trainer.max_steps: got 'many'"),
-        ("--trainer.max_steps 0", "trainer.max_steps: got 0"),
+        ("--trainer.max_steps -1", "trainer.max_steps: got -1"),
         ("--trainer 3", "trainer: got 3"),
         ("--optimizer.lr .nan", "optimizer.lr: got nan"),
         ("--optimizer.lr null", "optimizer.lr: got nothing"),

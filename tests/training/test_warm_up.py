@@ -13,7 +13,7 @@ def train(folder, name, steps, warm_up, *options, memory=None):
     config = {
         "memory": {"class_path": "vin.memory.LearnedMemory", "init_args": memory or {"blender_widths": [8]}},
         "loss": {"sharp": True},
-        "warm_up": {"steps": warm_up, "batches": 4},
+        "warm_up": {"blender": {"steps": warm_up, "batches": 4}},
         "data": {"rooms": {"world": "rooms", "batch_size": 2, "questions": 8, "ranges": RANGES}},
         "optimizer": {"muon": True, "lr": 0.003, "warmup": 0.0, "final": 1.0},
         "trainer": {"max_steps": steps, "validations": 0, "accelerator": "cpu"},
@@ -31,7 +31,7 @@ def error(memory):
 
 
 def test_the_warm_up_improves_the_read_and_changes_nothing_else(tmp_path):
-    assert train(tmp_path, "run", 60, 60) == 0
+    assert train(tmp_path, "run", 0, 60) == 0
     torch.manual_seed(0)
     first, trained = (
         LearnedMemory(blender_widths=[8], trust_poses=True),
@@ -43,15 +43,16 @@ def test_the_warm_up_improves_the_read_and_changes_nothing_else(tmp_path):
 
 
 def test_a_run_resumed_in_its_warm_up_ends_as_an_unbroken_one(tmp_path):
-    assert train(tmp_path, "whole", 5, 4) == train(tmp_path, "broken", 2, 4) == 0
-    assert main(["train", "--resume", str(tmp_path / "broken"), "--trainer.max_steps", "5"]) == 0
+    assert train(tmp_path, "whole", 1, 4) == train(tmp_path, "broken", 0, 2) == 0
+    longer = "--warm_up.blender.steps", "4", "--trainer.max_steps", "1"
+    assert main(["train", "--resume", str(tmp_path / "broken"), *longer]) == 0
     whole, broken = (load_memory(tmp_path / name).state_dict() for name in ("whole", "broken"))
     torch.testing.assert_close(broken, whole, atol=0, rtol=0)
 
 
 def test_a_memory_without_a_blender_has_no_warm_up(tmp_path, capsys):
     assert train(tmp_path, "run", 2, 2, memory={"blender_widths": [], "decoder_widths": [4]}) == 1
-    assert "warm_up.steps" in capsys.readouterr().err
+    assert "warm_up.blender: it needs" in capsys.readouterr().err
 
 
 def test_a_wrong_exposure_costs_less_than_other_errors_of_its_size():

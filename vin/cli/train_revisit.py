@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from vin.training.config import parse_settings
-from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
+from vin.training.revisit.settings import Recordings, RevisitSettings, StageSettings, Worlds
 
 if TYPE_CHECKING:
     from vin.training.revisit.module import RevisitExperiment
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def parse(kind: type[Settings], argv: Sequence[str]) -> Settings:
-    sections = {"data.WORLDS": Worlds, "data.RECORDINGS": Recordings}
+    sections = {"warm_up.STAGE": StageSettings, "data.WORLDS": Worlds, "data.RECORDINGS": Recordings}
     settings = parse_settings(kind, argv, "Train a model from a config.", sections)
     if settings.resume and (path := settings.memory.class_path) and any(path in word for word in argv):
         from vin.memory.classes import import_named

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
@@ -38,8 +38,8 @@ class TrainerSettings:
     """How long and where to train.
 
     Args:
-        max_steps: Stop after this many steps.
-        max_minutes: Stop after this long. With both limits, the schedule follows the nearer one.
+        max_steps: Stop after this many steps, not counting those of any warm-up.
+        max_minutes: Stop after this long, warm-ups included. With both limits, the schedule follows the nearer one.
         accelerator: auto, cpu or cuda.
         devices: Processes on each node; more than one trains under DDP.
         num_nodes: Machines.
@@ -62,10 +62,11 @@ class TrainerSettings:
     enable_progress_bar: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("max_steps", "max_minutes", "devices", "num_nodes", "log_every_n_steps"):
+        for name in ("max_minutes", "devices", "num_nodes", "log_every_n_steps"):
             value = getattr(self, name)
             require(value is None or value > 0, f"trainer.{name}", value, "a positive number")
-        require(self.validations >= 0, "trainer.validations", self.validations, "0 or more")
+        for name in ("max_steps", "validations"):
+            require((getattr(self, name) or 0) >= 0, f"trainer.{name}", getattr(self, name), "0 or more")
 
 
 @dataclass
@@ -163,7 +164,8 @@ def parse_settings(
 def build(kind: type[Settings], values: Any, where: str = "") -> Settings:
     """The dataclass ``kind`` from the mapping ``values``, with names and types checked. ``where`` is its dotted key."""
     require(isinstance(values, dict), where, values, "settings")
-    hints, checked = get_type_hints(kind), {}
+    types, checked = get_type_hints(kind), {}
+    hints = {field.name: types[field.name] for field in fields(kind) if field.init}  # type: ignore[arg-type]
     for name, value in values.items():
         key = f"{where}.{name}".lstrip(".")
         if name not in hints:
@@ -174,6 +176,12 @@ def build(kind: type[Settings], values: Any, where: str = "") -> Settings:
     except InputError as error:
         named = not where or str(error).startswith(where)
         raise InputError(str(error) if named else f"{where}.{str(error).removeprefix('--')}") from error
+
+
+def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """``values`` with ``changes`` made, at any depth."""
+    both = {key for key, x in changes.items() if isinstance(x, dict) and isinstance(values.get(key), dict)}
+    return {**values, **changes} | {key: merged(values[key], changes[key]) for key in both}
 
 
 def _typed(hint: Any, value: Any, key: str) -> Any:

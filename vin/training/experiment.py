@@ -1,11 +1,11 @@
-"""What every experiment's Lightning module shares: seeds, the schedule and the guard against non-finite values."""
+"""What every experiment's Lightning module shares: seeds, phases and the guard against non-finite values."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -16,8 +16,9 @@ from torch import Tensor, distributed, nn
 
 from vin.errors import InputError
 from vin.memory.migration.runs import upgrade_checkpoint
-from vin.training.config import RunSettings
+from vin.training.config import RunSettings, require
 from vin.training.muon import Muon
+from vin.training.phases import Phase
 
 Item = TypeVar("Item")
 
@@ -38,7 +39,7 @@ def gather(items: list[Item]) -> list[Item]:
 
 
 class Experiment(LightningModule):
-    """Trains ``model``. A subclass gives `losses`, and may give `validate`.
+    """Trains ``model``. A subclass gives `losses`, and may give `validate`. Any ``warm_ups`` come first.
 
     Torch's global generators are seeded before each step from the run's seed, the step and the rank. So a batch that
     is drawn inside `losses` differs between ranks, and is the same in a resumed run as in an unbroken one.
@@ -46,16 +47,21 @@ class Experiment(LightningModule):
 
     checkpoint_format = "vin-run", 1
 
-    def __init__(self, model: nn.Module, settings: RunSettings) -> None:
+    def __init__(self, model: nn.Module, settings: RunSettings, warm_ups: Sequence[Phase] = ()) -> None:
         super().__init__()
         self.model, self.settings = model, settings
-        if settings.trainer.max_steps is None and settings.trainer.max_minutes is None:
+        steps = settings.trainer.max_steps
+        if steps is None and settings.trainer.max_minutes is None:
             raise InputError("trainer: it has no limit; set trainer.max_steps or trainer.max_minutes")
-        self.seconds = 0.0  # of training, over all sittings; the ranks agree on it
+        require(steps != 0 or bool(warm_ups), "trainer.max_steps", steps, "a positive number")
+        self.phases = [*warm_ups, *([Phase("", steps or math.inf, settings.optimizer)] if steps != 0 else [])]
+        self.seconds = 0.0  # of training, before and after any resuming; the ranks agree on it
         self.last_loss = math.nan
         self.signalled = False  # this rank was told to save
         self.must_save = False  # some rank was, before this step ended
-        self.groups = self._parameter_groups()
+        self._groups = [phase.parameter_groups(model) for phase in self.phases]
+        self._train_only(*self._groups)  # DDP shares the gradients of those weights that need one at its start
+        self._index, self._phase_began = 0, 0.0
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         """Named scalars, whose sum is minimised. Without a data module, ``batch`` is the number of the step."""
@@ -65,11 +71,40 @@ class Experiment(LightningModule):
         """Named scores for TensorBoard. Every rank calls it, in eval mode and without gradients."""
         return {}
 
+    def end_phase(self, folder: Path) -> None:
+        """Called on every rank after the last step of a warm-up, with the run's ``folder``."""
+
+    @property
+    def phase(self) -> Phase:
+        """That of the step in hand, or else of the last one taken."""
+        return self.phases[self._index]
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._groups[self._index]
+
+    @property
+    def phase_step(self) -> int:
+        return self.global_step - int(sum(phase.steps for phase in self.phases[: self._index]))
+
     @property
     def progress(self) -> float:
-        """The share of the run that is done, by whichever limit is nearer."""
-        steps, minutes = self.settings.trainer.max_steps, self.settings.trainer.max_minutes
-        return min(1.0, max(self.global_step / (steps or math.inf), self.seconds / 60 / (minutes or math.inf)))
+        """The share of the phase that is done, by whichever limit is nearer."""
+        left = 60 * (self.settings.trainer.max_minutes or math.inf) - self._phase_began
+        by_clock = (self.seconds - self._phase_began) / left if left > 0 else 1.0
+        return min(1.0, max(self.phase_step / self.phase.steps, by_clock))
+
+    @property
+    def is_done(self) -> bool:
+        is_late = self.seconds >= 60 * (self.settings.trainer.max_minutes or math.inf)
+        return is_late or self.global_step >= sum(phase.steps for phase in self.phases)
+
+    def go_to(self, checkpoint: dict[str, Any]) -> None:
+        """Take up the phase and the clock of ``checkpoint``, and bring it into today's form."""
+        ends = itertools.accumulate(phase.steps for phase in self.phases[:-1])
+        self._index = sum(end < checkpoint["global_step"] for end in ends)
+        self.seconds, self._phase_began = checkpoint["seconds"], checkpoint.get("phase_began", 0.0)
+        upgrade_checkpoint(checkpoint, self.state_dict(), self.groups)
 
     def record(self, **values: Tensor | float) -> None:
         """Put ``values`` on TensorBoard with this step's losses."""
@@ -81,6 +116,13 @@ class Experiment(LightningModule):
 
     def on_train_start(self) -> None:
         self._started = monotonic() - self.seconds
+        self._train_only(self.groups)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.phase_step >= self.phase.steps:
+            self._index, self._phase_began = self._index + 1, self.seconds
+            self._train_only(self.groups)
+            self.trainer.strategy.setup_optimizers(self.trainer)
 
     def training_step(self, batch: Any, _: int) -> Tensor:
         seed = step_seed(self.settings.seed, self.global_step, self.global_rank)
@@ -94,10 +136,9 @@ class Experiment(LightningModule):
         return total + self.groups[0]["params"][0].flatten()[:0].sum()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return Muon(self.groups) if self.settings.optimizer.muon else torch.optim.AdamW(self.groups, fused=True)
+        return Muon(self.groups) if self.phase.optimizer.muon else torch.optim.AdamW(self.groups, fused=True)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        settings = self.settings.optimizer
         parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
         clock = torch.full_like(norm, monotonic() - self._started)
@@ -109,12 +150,9 @@ class Experiment(LightningModule):
         self.must_save = signals > 0
         if not math.isfinite(self.last_loss + gradient):
             raise FloatingPointError(f"step {self.global_step + 1}: {gather(self._non_finite())[0]}")
-        nn.utils.clip_grads_with_norm_(parameters, settings.clip, norm)
+        nn.utils.clip_grads_with_norm_(parameters, self.phase.optimizer.clip, norm)
         before, self.seconds = self.progress, seconds
-        middle = (
-            before + max(self.progress, (self.global_step + 1) / (self.settings.trainer.max_steps or math.inf))
-        ) / 2
-        rate = settings.lr * schedule(middle, settings.warmup, settings.final)
+        rate = self.phase.rate((before + max(self.progress, (self.phase_step + 1) / self.phase.steps)) / 2)
         for group, fresh in zip(optimizer.param_groups, self.groups, strict=True):
             group.update(lr=rate * fresh["factor"], weight_decay=fresh["weight_decay"])
         self.record(**{f"loss/{name}": term for name, term in self._terms.items()})
@@ -122,11 +160,10 @@ class Experiment(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         kind, version = self.checkpoint_format
-        checkpoint.update(format=kind, format_version=version, seconds=self.seconds)
+        checkpoint.update(format=kind, format_version=version, seconds=self.seconds, phase_began=self._phase_began)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        upgrade_checkpoint(checkpoint, self.state_dict(), self.groups)
-        self.seconds = checkpoint["seconds"]
+        self.go_to(checkpoint)
 
     def _non_finite(self) -> list[str]:
         """What is not finite on this rank. Gradients are shared between ranks, so they speak only if no loss does."""
@@ -138,28 +175,7 @@ class Experiment(LightningModule):
         broken = [name for name, x in named if x.grad is not None and not x.grad.isfinite().all()]
         return [f"the gradient of {broken[0]} is not finite" if broken else "the norm of the gradient overflowed"]
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        settings = self.settings.optimizer
-        named = dict(self.model.named_parameters())
-        for pattern in settings.rates:
-            if not any(fnmatchcase(name, pattern) for name in named):
-                parts = ", ".join(dict.fromkeys(name.split(".")[0] for name in named))
-                raise InputError(f"optimizer.rates: {pattern!r} matches no parameter; their names start with {parts}")
-        groups: dict[tuple[float, float], list[str]] = {}
-        for name, parameter in named.items():
-            factor = next((rate for pattern, rate in settings.rates.items() if fnmatchcase(name, pattern)), 1.0)
-            if parameter.requires_grad_(parameter.requires_grad and factor > 0).requires_grad:
-                groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(name)
-        if not groups:
-            raise InputError(f"{type(self.model).__name__}: it has no weights to train, or all of them are frozen")
-        return [
-            {"params": [named[name] for name in names], "names": names, "factor": factor, "weight_decay": decay}
-            for (factor, decay), names in groups.items()
-        ]
-
-
-def schedule(progress: float, warmup: float, final: float) -> float:
-    """The learning rate as a share of its peak, when ``progress`` of the run is done."""
-    if progress < warmup:
-        return progress / warmup
-    return final + (1 - final) * (1 + math.cos(math.pi * min(1.0, (progress - warmup) / (1 - warmup)))) / 2
+    def _train_only(self, *phases: list[dict[str, Any]]) -> None:
+        names = {name for groups in phases for group in groups for name in group["names"]}
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name in names).grad = None

@@ -25,7 +25,6 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import examined
-from vin.memory.migration.runs import upgrade_checkpoint
 from vin.storage import check_output_folder, load_versioned, save_atomically, write_atomically
 from vin.training import cluster
 from vin.training.board import Board
@@ -136,7 +135,7 @@ def _check_checkpoint(path: Path, experiment: Experiment) -> None:
     saved = load_versioned(path, *experiment.checkpoint_format)
     if "optimizer_states" not in saved:
         raise InputError(f"{path}: it holds weights alone, and not the state of a run")
-    upgrade_checkpoint(saved, experiment.state_dict(), experiment.groups)
+    experiment.go_to(saved)
     theirs, ours = (
         {name: x.shape for name, x in one.items()} for one in (saved["state_dict"], experiment.state_dict())
     )
@@ -144,7 +143,7 @@ def _check_checkpoint(path: Path, experiment: Experiment) -> None:
         raise InputError(f"{path}: its weights do not fit these settings; resume without changing the model")
     groups = saved["optimizer_states"][0]["param_groups"]
     if [group["names"] for group in groups] != [group["names"] for group in experiment.groups]:
-        raise InputError(f"{path}: its optimiser groups the weights otherwise; resume with the same optimizer.rates")
+        raise InputError(f"{path}: its optimiser groups the weights otherwise; keep optimizer.rates and the warm-ups")
 
 
 def _trainer(settings: RunSettings, run: _Run) -> Trainer:
@@ -161,8 +160,7 @@ def _trainer(settings: RunSettings, run: _Run) -> Trainer:
         # A rank whose walks close no loop leaves some heads without a gradient.
         strategy="ddp_find_unused_parameters_true" if wanted.devices * wanted.num_nodes > 1 else "auto",
         precision=("bf16-mixed" if half else "32-true") if wanted.precision == "auto" else wanted.precision,
-        max_steps=wanted.max_steps or -1,
-        max_epochs=-1,
+        max_epochs=-1,  # the run itself stops it
         logger=False,
         callbacks=[run],
         plugins=[_AtomicFiles(), *cluster.environment(wanted)],
@@ -200,8 +198,7 @@ class _Run(Callback):
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         self.saved_at, self.validated = self.experiment.seconds, self._validations_due()
-        trainer.should_stop = self.experiment.progress >= 1
-        self.reported = int(self.experiment.progress * 10)
+        trainer.should_stop, self.reported = self.experiment.is_done, self._tenths()
         self.visible = trainer.is_global_zero and self.settings.trainer.enable_progress_bar
         if trainer.is_global_zero:
             self.bar.console.print(
@@ -212,18 +209,21 @@ class _Run(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         experiment = self.experiment
-        trainer.should_stop = experiment.progress >= 1
+        trainer.should_stop = experiment.is_done
         is_due = experiment.seconds - self.saved_at >= self.settings.trainer.checkpoint_seconds
+        if experiment.phase.name and experiment.progress >= 1:
+            experiment.end_phase(self.folder)
+            is_due = True
         is_ending = trainer.should_stop or (trainer.received_sigterm and trainer.world_size == 1)
         if is_due or is_ending or experiment.must_save:
             trainer.save_checkpoint(self.folder / CHECKPOINT_FILE, weights_only=False)  # with the optimiser
             self.saved_at = experiment.seconds
         if experiment.must_save and trainer.is_global_zero and not is_ending:
             cluster.requeue()
-        status = f"step {trainer.global_step}  loss {experiment.last_loss:.4g}"
+        status = f"step {trainer.global_step}  loss {experiment.last_loss:.4g}  {experiment.phase.name}"
         self.bar.update(self.task, completed=experiment.progress, status=status)
-        if self.visible and not self.bar.console.is_terminal and int(experiment.progress * 10) > self.reported:
-            self.reported = int(experiment.progress * 10)
+        if self.visible and not self.bar.console.is_terminal and self._tenths() > self.reported:
+            self.reported = self._tenths()
             self.bar.console.print(self.bar.get_renderable())  # a log file gets the bar at every tenth
         if self._validations_due() > self.validated:
             self.validated = self._validations_due()
@@ -232,8 +232,17 @@ class _Run(Callback):
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["job"] = cluster.job()
 
+    def _tenths(self) -> int:
+        experiment = self.experiment
+        return 10 * experiment.phases.index(experiment.phase) + int(experiment.progress * 10)
+
     def _validations_due(self) -> int:
-        return int(self.experiment.progress * self.settings.trainer.validations)
+        """One ends the warm-ups, and the others are spread over the rest of the run."""
+        experiment, count = self.experiment, self.settings.trainer.validations
+        if not experiment.phase.name:
+            return bool(count) * (len(experiment.phases) > 1) + int(experiment.progress * count)
+        is_last = experiment.phase is [phase for phase in experiment.phases if phase.name][-1]
+        return int(count > 0 and (experiment.is_done or (is_last and experiment.progress >= 1)))
 
     def _validate(self, trainer: Trainer) -> None:
         with examined(self.experiment):

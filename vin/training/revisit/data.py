@@ -36,17 +36,22 @@ class Order:
 class RevisitData(LightningDataModule):
     """Mixes the sources of ``settings``. Every rank takes the same source at a step, and its own walks from it."""
 
-    def __init__(self, settings: RevisitSettings) -> None:
+    def __init__(self, settings: RevisitSettings, beside: RevisitData | None = None) -> None:
+        """A source that is the same in ``beside`` is not opened again."""
         super().__init__()
-        self.settings = settings
-        self.samplers = {
-            name: WorldSampler(name, source) if isinstance(source, Worlds) else ClipSampler(name, source)
-            for name, source in settings.sources().items()
-        }
+        self.settings, self.samplers = settings, dict[str, WorldSampler | ClipSampler]()
+        for name, source in settings.sources().items():
+            if beside and name in beside.samplers and beside.samplers[name].source == source:
+                self.samplers[name] = beside.samplers[name]
+            else:
+                self.samplers[name] = (
+                    WorldSampler(name, source) if isinstance(source, Worlds) else ClipSampler(name, source)
+                )
+        self.first = 0  # the steps before it are a warm-up's, which draws its own walks
 
     def train_dataloader(self) -> DataLoader[Order | InputError | int]:
         assert self.trainer is not None
-        orders = Orders(self.samplers, self.settings.seed, self.trainer.global_rank, self.settings.warm_up.steps)
+        orders = Orders(self.samplers, self.settings.seed, self.trainer.global_rank, self.first)
         reads = any(isinstance(sampler, ClipSampler) for sampler in self.samplers.values())
         steps = itertools.count(self.trainer.global_step)
         return DataLoader(orders, batch_size=None, sampler=steps, num_workers=self.settings.workers * reads)

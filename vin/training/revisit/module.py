@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,22 +15,21 @@ from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import check_fit
-from vin.memory import LearnedMemory, Memory, Step, View
+from vin.memory import LearnedMemory, Memory
 from vin.memory.building import adapted, check_rebuilds, construct, from_config
 from vin.memory.classes import find_class
-from vin.memory.loading import FORMAT, VERSION, describe, open_memory
-from vin.memory.loss import RevisitLoss, pose_loss
+from vin.memory.loading import FORMAT, VERSION, describe, open_memory, save_memory
 from vin.training.board import Board
 from vin.training.config import require
 from vin.training.experiment import Experiment
 from vin.training.revisit.data import RevisitData
-from vin.training.revisit.picture_loss import perceptual_distance, picture_terms
+from vin.training.revisit.objective import Objective
+from vin.training.revisit.picture_loss import perceptual_distance
 from vin.training.revisit.pictures import map_figure, views_figure
-from vin.training.revisit.questions import Batch
 from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
-from vin.training.revisit.unroll import unroll
 from vin.training.revisit.validation import Validation
-from vin.training.revisit.warm_up import WarmUp, blender_of
+from vin.training.revisit.warm_up import WarmUp
+from vin.training.runs import keep_earlier
 
 _log = logging.getLogger(__name__)
 
@@ -41,64 +42,50 @@ class RevisitExperiment(Experiment):
     settings: RevisitSettings
 
     def __init__(self, data: RevisitData, memory: Memory | None = None) -> None:
-        examples = {name: data.example(name).episode for name in data.samplers}
-        memory = build_memory(data.settings, next(iter(examples.values()))) if memory is None else memory
-        super().__init__(memory.train(), data.settings)
+        settings, example = data.settings, data.example(next(iter(data.samplers))).episode
+        memory = build_memory(settings, example) if memory is None else memory
+        warm_ups = {name: WarmUp(name, data, memory) for name, x in settings.warm_up.items() if x is not None}
+        super().__init__(memory.train(), settings, [warm_up.phase for warm_up in warm_ups.values()])
         describe(memory)  # what cannot be saved is refused now, and not at the first checkpoint
         check_rebuilds(memory)
-        for name, episode in examples.items():
+        mixes = data, *(warm_up.data for warm_up in warm_ups.values())
+        for sampler, (name, owner) in {x: (name, mix) for mix in mixes for name, x in mix.samplers.items()}.items():
+            episode = owner.example(name).episode
             _check_takes(memory, episode, name)
-            _check_asks(data.samplers[name].source, episode, name)
-        self.data, self.validation = data, Validation(data, episode.kind)
+            _check_asks(sampler.source, episode, name)
+            if sampler.source.perceptual_weight:
+                perceptual_distance(torch.device("cpu"))  # a missing extra is named now, and not in the midst of a run
+        data.first = sum(warm_up.stage.steps for warm_up in warm_ups.values())
+        self.data, self.validation = data, Validation(data, example.kind)
+        self.objective = Objective(settings.loss, settings.sources(), example.kind)
         self._auxiliary_names: set[str] = set()
+        self._waiting = warm_ups
         self._warm_up: WarmUp | None = None
-        if data.settings.warm_up.steps:
-            blender_of(memory)
-        if any(sampler.source.perceptual_weight for sampler in data.samplers.values()):
-            perceptual_distance(torch.device("cpu"))  # a missing extra is named now, and not after the warm-up's reads
+        self._first_weights: dict[str, Any] = {}  # of the warm-up in hand
 
-    def on_train_start(self) -> None:
-        if self.global_step < self.settings.warm_up.steps:
-            first = self.model
-            if self.global_step:
-                example = self.data.example(next(iter(self.data.samplers))).episode
-                first = build_memory(self.settings, example, resumed=False)
-            assert isinstance(first, LearnedMemory)
-            self._warm_up = WarmUp(first, self.data, self.global_rank, self.device)
-        super().on_train_start()
+    def on_train_batch_start(self, *_: Any) -> None:
+        super().on_train_batch_start()
+        if self.phase.name in self._waiting:
+            weights = copy.deepcopy(self.model.state_dict())
+            self._first_weights = self._first_weights if self.phase_step else weights
+            self._warm_up = self._waiting.pop(self.phase.name)
+            self.model.load_state_dict(self._first_weights)
+            self._warm_up.begin(self.model, self.objective, self.global_rank, self.device)
+            self.model.load_state_dict(weights)
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
-        """Of a `Batch`, or in the warm-up of a step's number."""
-        if isinstance(batch, int):
-            assert self._warm_up is not None and isinstance(self.model, LearnedMemory)
-            source, view, truth, revisit = self._warm_up.answer(self.model)
-            return self._look_ahead(source, self.model.appearance, view, truth, None, revisit)
-        self._warm_up = None
-        settings, episode, step = self.settings.loss, batch.episode, self._answer(batch)
-        truths = batch.true_appearance, batch.true_depth if episode.has_depth else None, batch.revisit
-        terms = self._look_ahead(batch.source, episode.kind, step.view, *truths)
-        if settings.pose_weight:
-            error = pose_loss(step.poses, episode.world_from_camera, batch.after, episode.mask)
-            terms["pose"] = settings.pose_weight * error
+        """Of a `Batch`, or in a warm-up of a step's number."""
+        if self._warm_up is not None:
+            return self._warm_up.losses(self.phase_step)
+        terms = self.objective.of_walks(self.model, batch)
         self.record(**{f"revisit_share/{batch.source}": batch.revisit.float().mean()})
-        self._auxiliary_names.update(step.losses)
-        return terms | {f"memory/{name}": settings.auxiliary.get(name, 1.0) * x for name, x in step.losses.items()}
-
-    def _look_ahead(
-        self, source: str, kind: str, view: View, appearance: Tensor, depth: Tensor | None, revisit: Tensor
-    ) -> dict[str, Tensor]:
-        terms = dict(self.loss(kind)(view, appearance, depth, revisit).terms)
-        if self.settings.loss.sharp and kind == "rgb":
-            weight = torch.where(revisit, self.settings.loss.revisit_weight, 1.0)
-            answer, truth, weight = (x.flatten(0, 1) for x in (view.appearance, appearance, weight))
-            terms |= picture_terms(answer, truth, weight, self.data.samplers[source].source.perceptual_weight)
+        self._auxiliary_names.update(name.removeprefix("memory/") for name in terms if name.startswith("memory/"))
         return terms
 
-    def loss(self, kind: str) -> RevisitLoss:
-        weights = self.settings.loss
-        return RevisitLoss(
-            kind, weights.revisit_weight, weights.depth_weight, uncertainty_weight=weights.uncertainty_weight
-        )
+    def end_phase(self, folder: Path) -> None:
+        self._warm_up = None  # and with it all that it prepared
+        if self.trainer.is_global_zero:
+            save_memory(self.model, keep_earlier(folder / f"after-{self.phase.name}.pt"))
 
     def validate(self) -> dict[str, float]:
         scores = self.validation.scores(self.model, self.device)
@@ -106,7 +93,7 @@ class RevisitExperiment(Experiment):
             board.log_charts("validation", {name.rpartition("/")[0] for name in scores})
             for name in self.data.samplers:
                 batch = self.data.example(name, self.device)
-                step = self._answer(batch)
+                step = self.objective.answer(self.model, batch)
                 board.log_figure(f"views/{name}", views_figure(step, batch), self.global_step)
                 if callable(map_points := getattr(self.model, "map_points", None)):
                     found = map_points(step.state)
@@ -123,18 +110,18 @@ class RevisitExperiment(Experiment):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint.update(describe(self.model))
+        checkpoint.update(describe(self.model), first_weights=self._first_weights if self.phase.name else {})
 
-    def _answer(self, batch: Batch) -> Step:
-        queries = batch.episode.queries(batch.after, batch.target)
-        return unroll(self.model, batch.episode.frames(), queries, self.settings.loss.truncate)
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._first_weights = checkpoint.get("first_weights") or copy.deepcopy(self.model.state_dict())
 
 
-def build_memory(settings: RevisitSettings, example: Episode, resumed: bool = True) -> Memory:
+def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
     """The memory that ``settings`` name. A fresh one's ``channels`` and ``appearance`` default to the data's."""
     wanted, named = settings.memory, not settings.resume  # a resumed run's settings come from its folder
     torch.manual_seed(settings.seed)
-    if resumed and (saved := settings.checkpoint()):
+    if saved := settings.checkpoint():
         return open_memory(saved, wanted.init_args, named=False)
     kind = find_class(wanted.class_path, Memory, named=named) if wanted.class_path else None
     if not wanted.start_from:

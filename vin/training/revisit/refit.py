@@ -98,7 +98,7 @@ class RefitExperiment(RevisitExperiment):
             replace(reads.camera, intrinsics=drawn.pop()) if isinstance(reads.camera, PinholeCamera) else reads.camera
         )
         view = scene_decoder(self.model.reader, self.model.decoder)(dict(zip(reads.names, drawn, strict=True)), camera)
-        return dict(self.loss(reads.kind)(view, appearance, depth, revisit).terms)
+        return self.objective.of_views(next(iter(self._reads)), view, appearance, depth, revisit)
 
 
 class RangeExperiment(RefitExperiment):

@@ -1,11 +1,11 @@
 """The settings of a revisit experiment. Nothing here imports torch."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from vin.errors import InputError
-from vin.training.config import RunSettings, build, require
+from vin.training.config import OptimizerSettings, RunSettings, build, merged, require
 
 
 def _check_pair(name: str, pair: tuple[float, float], least: float) -> None:
@@ -192,23 +192,38 @@ class LossSettings:
         require(self.truncate >= 1, "loss.truncate", self.truncate, "at least 1 frame")
 
 
-@dataclass
-class WarmUpSettings:
-    """The run's first steps train the blender and the retrieval alone, on reads that are prepared once.
+@dataclass(kw_only=True)
+class StageSettings:
+    """A warm-up stage. Its kind may take more settings, such as batches and views.
 
     Args:
-        steps: How many; 0 for none.
-        batches: The batches of walks whose reads are kept on the device, at about 1 MB a read of 64 x 64.
-        views: Windows of those reads in a step.
+        kind: One of vin.training.revisit.stages, or package.Class. By default the stage's name.
+        steps: How many it takes.
+        parts: The weights that learn, such as ["reader.*"]. By default those that its kind is for.
+        init_args: Changes to the memory's settings, such as trust_poses.
+        data: Its sources, each as changes to the run's source of that name, if any. By default the run's.
+        loss: Changes to the run's.
+        optimizer: Changes to the run's. The schedule spans the stage.
     """
 
-    steps: int = 0
-    batches: int = 100
-    views: int = 8
+    kind: str | None = None
+    steps: int = 100
+    parts: list[str] = field(default_factory=list)
+    init_args: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    loss: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, least in (("steps", 0), ("batches", 1), ("views", 1)):
-            require(getattr(self, name) >= least, f"warm_up.{name}", getattr(self, name), f"at least {least}")
+        self.require_counts("steps")
+
+    def require_counts(self, *names: str) -> None:
+        for name in names:
+            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+
+
+def _check_name(name: object, where: str) -> None:
+    require(bool(re.fullmatch(r"\w[\w-]*", str(name))), where, f"the name {name!r}", "letters, digits, _ and -")
 
 
 @dataclass
@@ -216,6 +231,7 @@ class RevisitSettings(RunSettings):
     """Train a memory to predict the view ahead.
 
     Args:
+        warm_up: Stages by name, which come in this order before the joint training; null drops one.
         data: Sources by name, each with a world or a path; null drops one.
         workers: Processes on each rank that read recordings ahead; 0 reads them between steps.
         rivals: The memories that TensorBoard and the exam show beside this one. By default the hand-written ones.
@@ -223,7 +239,7 @@ class RevisitSettings(RunSettings):
 
     memory: MemorySettings = field(default_factory=MemorySettings)
     loss: LossSettings = field(default_factory=LossSettings)
-    warm_up: WarmUpSettings = field(default_factory=WarmUpSettings)
+    warm_up: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     workers: int = 0
     rivals: list[str] | None = None
@@ -238,15 +254,26 @@ class RevisitSettings(RunSettings):
         for name, source in self.sources().items():
             weight = source.perceptual_weight
             require(self.loss.sharp or not weight, f"data.{name}.perceptual_weight", weight, "0, or loss.sharp")
+        for name, values in self.warm_up.items():
+            _check_name(name, "warm_up")
+            require(isinstance(values, dict | None), f"warm_up.{name}", values, "the settings of a stage")
+
+    def within(self, stage: StageSettings) -> "RevisitSettings":
+        """These settings as ``stage`` changes them."""
+        data = merged(self.data, {name: changes for name, changes in stage.data.items() if changes != {}})
+        return replace(
+            self,
+            data={name: data.get(name, {}) for name in stage.data or self.data},
+            loss=build(LossSettings, asdict(self.loss) | stage.loss, "loss"),
+            optimizer=build(OptimizerSettings, asdict(self.optimizer) | stage.optimizer, "optimizer"),
+        )
 
     def sources(self) -> dict[str, Worlds | Recordings]:
         sources: dict[str, Worlds | Recordings] = {}
         for name, values in self.data.items():
             if values is None:
                 continue
-            require(
-                bool(re.fullmatch(r"\w[\w-]*", str(name))), "data", f"the name {name!r}", "letters, digits, _ and -"
-            )
+            _check_name(name, "data")
             require(isinstance(values, dict), f"data.{name}", values, "settings, among them a world or a path")
             if "world" in values:
                 sources[name] = build(Worlds, values, f"data.{name}")

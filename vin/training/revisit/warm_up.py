@@ -1,90 +1,68 @@
-"""The first stage of training a memory with a blender: it learns alone, on reads that are prepared once.
-
-Building maps is most of the cost of a step, so this gives the blender many more steps in the same time.
-"""
+"""A warm-up stage within a run: built from its settings, begun with the run's weights, and stepped."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
-from rich.progress import track
 from torch import Tensor
 
 from vin.errors import InputError
-from vin.memory import LearnedMemory, Memory, View
-from vin.memory.learned.blend import PictureBlender
-from vin.memory.learned.grids import size_of
-from vin.training.revisit.data import Orders, RevisitData
-
-_SIDE = 32  # pixels of the working grid; many small windows teach more than a few whole views
-_WHOLE = ("pictures", "log_gain", "retrieval", "retrieved")  # what does not lie on the view's grid
-
-
-@dataclass(frozen=True)
-class Reads:
-    """What the blender was given for some views ``[N, ...]``, and what it should have made of that."""
-
-    drawn: dict[str, Tensor]
-    truth: Tensor
-    revisit: Tensor
-
-    def window(self, row: int) -> Reads:
-        """A random part of one view, in single precision."""
-        grid, picture = size_of(self.drawn["depth"]), size_of(self.truth)
-        stride = picture[0] // grid[0]
-        is_aligned = picture == (stride * grid[0], stride * grid[1])
-        sides = [min(n, _SIDE) if is_aligned else n for n in grid]
-        top, left = (int(torch.randint(n - side + 1, ())) for n, side in zip(grid, sides, strict=True))
-
-        def cut(x: Tensor, scale: int = 1) -> Tensor:
-            rows, columns = slice(scale * top, scale * (top + sides[0])), slice(scale * left, scale * (left + sides[1]))
-            return x[row, ..., rows, columns] if is_aligned else x[row]
-
-        drawn = {name: x[row] if name in _WHOLE else cut(x) for name, x in self.drawn.items()}
-        return Reads(drawn, cut(self.truth, stride), cut(self.revisit, stride))
-
-
-def blender_of(memory: Memory) -> PictureBlender:
-    if not isinstance(memory, LearnedMemory) or memory.reader.blend is None:
-        raise InputError("warm_up.steps: only a LearnedMemory with a blender for pictures has a warm-up; set it to 0")
-    return memory.reader.blend
+from vin.memory import Memory
+from vin.memory.building import construct, load_weights
+from vin.memory.classes import find_class
+from vin.training.config import build, require
+from vin.training.experiment import step_seed
+from vin.training.phases import Phase
+from vin.training.revisit.data import RevisitData
+from vin.training.revisit.objective import Objective
+from vin.training.revisit.stages import STAGES, Feed, Stage
 
 
 class WarmUp:
-    """Prepares reads with ``memory``, whose weights must be the run's first, so that a resumed run gets the same."""
+    """The stage that the settings of ``data`` call ``name``. Making it checks them, and prepares nothing."""
 
-    def __init__(self, memory: LearnedMemory, data: RevisitData, rank: int, device: torch.device) -> None:
-        self.settings, self.reads = data.settings.warm_up, dict[str, list[Reads]]()
-        self.shares = {name: sampler.source.share for name, sampler in data.samplers.items()}
-        orders, seen = Orders(data.samplers, data.settings.seed, rank), []
-        arguments: dict[str, Any] = {**memory.arguments(), "trust_poses": True}
-        trusting = type(memory)(**arguments)
-        trusting.load_state_dict(memory.state_dict())
-        trusting.to(device).eval()
-        with blender_of(trusting).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), torch.no_grad():
-            for number in track(range(self.settings.batches), "Preparing reads", disable=rank > 0, transient=True):
-                batch = data.batch(orders.draw(number), device)
-                episode = replace(batch.episode, odom_from_camera=batch.episode.world_from_camera)
-                trusting(episode.frames(), episode.queries(batch.after, batch.target))
-                drawn = {name: _stored(name, x) for name, x in seen.pop().items()}
-                truth, revisit = batch.true_appearance.flatten(0, 1).half(), batch.revisit.flatten(0, 1)
-                self.reads.setdefault(batch.source, []).append(Reads(drawn, truth, revisit))
+    def __init__(self, name: str, data: RevisitData, memory: Memory) -> None:
+        run, self.where = data.settings, f"warm_up.{name}"
+        values = run.warm_up[name]
+        kind = str(values.get("kind") or name)
+        require(
+            kind in STAGES or "." in kind, f"{self.where}.kind", kind, f"package.Class or one of {', '.join(STAGES)}"
+        )
+        self.stage = build(STAGES.get(kind) or find_class(kind, Stage, named=not run.resume), values, self.where)
+        try:
+            settings = run.within(self.stage)
+            self.data = RevisitData(settings, data)
+            self.stage.check(self._variant(memory))
+        except InputError as error:
+            raise InputError(f"{self.where}: {str(error).removeprefix(f'{self.where}: ')}") from error
+        self.phase = Phase(name, self.stage.steps, settings.optimizer, self.stage.parts or self.stage.trains)
+        self.seed = step_seed(run.seed, zlib.crc32(name.encode()), 0, stream=3)
 
-    def answer(self, memory: LearnedMemory) -> tuple[str, View, Tensor, Tensor]:
-        """Windows of one source's reads, as views ``[N, 1]``, with their true appearance and revisit pixels."""
-        source = list(self.reads)[int(torch.tensor([self.shares[name] for name in self.reads]).multinomial(1))]
-        batches = (self.reads[source][n] for n in torch.randint(len(self.reads[source]), (self.settings.views,)))
-        windows = [reads.window(int(torch.randint(len(reads.truth), ()))) for reads in batches]
-        drawn = {name: torch.stack([x.drawn[name] for x in windows]) for name in windows[0].drawn}
-        drawn = {name: x.float() if x.is_floating_point() else x for name, x in drawn.items()}
-        truth, revisit = torch.stack([x.truth for x in windows]).float(), torch.stack([x.revisit for x in windows])
-        log_prob = memory.reader.retriever(drawn["retrieval"], drawn["retrieved"])
-        appearance, uncertainty = blender_of(memory)(drawn, log_prob, size_of(truth))
-        return source, View(appearance[:, None], uncertainty=uncertainty[:, None]), truth[:, None], revisit[:, None]
+    def begin(self, memory: Memory, objective: Objective, rank: int, device: torch.device) -> None:
+        """Prepare the stage. ``objective`` is the run's."""
+        objective = replace(objective, settings=self.data.settings.loss, sources=self.data.settings.sources())
+        self.memory, self.feed = self._variant(memory).to(device), Feed(self.data, objective, self.seed, rank, device)
+        torch.manual_seed(self.seed + rank)
+        with torch.no_grad():
+            self.stage.prepare(self.memory.eval(), self.feed)
+        self.memory.train()
 
+    def losses(self, step: int) -> dict[str, Tensor]:
+        terms = self.stage.losses(self.memory, self.feed, step)
+        return {f"{self.phase.name}/{name}": term for name, term in terms.items()}
 
-def _stored(name: str, values: Tensor) -> Tensor:
-    """In half precision, which is too coarse only for positions."""
-    return values.half() if values.is_floating_point() and name != "position" else values.clone()
+    def _variant(self, memory: Memory) -> Memory:
+        """``memory`` with the stage's settings, and the very same weights."""
+        changes: dict[str, Any] = {**self.stage.needs, **self.stage.init_args}
+        if not changes:
+            return memory
+        variant = construct(type(memory), memory.arguments() | changes, type(memory).__name__)
+        load_weights(variant, memory.state_dict(), type(memory).__name__, list(changes))
+        for name, shared in memory.state_dict(keep_vars=True).items():
+            if isinstance(shared, Tensor):
+                owner, _, leaf = name.rpartition(".")
+                setattr(variant.get_submodule(owner), leaf, shared)
+        return variant

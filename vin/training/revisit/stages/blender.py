@@ -1,0 +1,100 @@
+"""The blender and the retrieval learn alone, on reads that are prepared once.
+
+Building maps is most of the cost of a step, so this gives the blender many more steps in the same time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vin.errors import InputError
+from vin.memory import LearnedMemory, Memory, View
+from vin.memory.learned.blend import PictureBlender
+from vin.memory.learned.grids import size_of
+from vin.training.revisit.stages.base import Feed, Stage
+
+_SIDE = 32  # pixels of the working grid; many small windows teach more than a few whole views
+_WHOLE = ("pictures", "log_gain", "retrieval", "retrieved")  # what does not lie on the view's grid
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What the blender was given for some views ``[N, ...]``, and what it should have made of that."""
+
+    drawn: dict[str, Tensor]
+    truth: Tensor
+    revisit: Tensor
+
+    def window(self, row: int) -> Reads:
+        """A random part of one view, in single precision."""
+        grid, picture = size_of(self.drawn["depth"]), size_of(self.truth)
+        stride = picture[0] // grid[0]
+        is_aligned = picture == (stride * grid[0], stride * grid[1])
+        sides = [min(n, _SIDE) if is_aligned else n for n in grid]
+        top, left = (int(torch.randint(n - side + 1, ())) for n, side in zip(grid, sides, strict=True))
+
+        def cut(x: Tensor, scale: int = 1) -> Tensor:
+            rows, columns = slice(scale * top, scale * (top + sides[0])), slice(scale * left, scale * (left + sides[1]))
+            return x[row, ..., rows, columns] if is_aligned else x[row]
+
+        drawn = {name: x[row] if name in _WHOLE else cut(x) for name, x in self.drawn.items()}
+        return Reads(drawn, cut(self.truth, stride), cut(self.revisit, stride))
+
+
+def blender_of(memory: Memory) -> PictureBlender:
+    if not isinstance(memory, LearnedMemory) or memory.reader.blend is None:
+        raise InputError("it needs a LearnedMemory with a blender for pictures")
+    return memory.reader.blend
+
+
+@dataclass(kw_only=True)
+class BlenderStage(Stage):
+    """Reads at the true poses stay on the device, at about 1 MB for one of 64 x 64.
+
+    Args:
+        batches: The batches of walks whose reads are kept.
+        views: Windows of those reads in a step.
+    """
+
+    trains = ("reader.blend.*", "reader.retriever.*")
+    needs: ClassVar = {"trust_poses": True}
+    batches: int = 100
+    views: int = 8
+
+    def __post_init__(self) -> None:
+        self.require_counts("steps", "batches", "views")
+
+    def check(self, memory: Memory) -> None:
+        blender_of(memory)
+
+    def prepare(self, memory: Memory, feed: Feed) -> None:
+        self.reads, seen = dict[str, list[Reads]](), []
+        with blender_of(memory).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            for batch in feed.batches(self.batches):
+                episode = replace(batch.episode, odom_from_camera=batch.episode.world_from_camera)
+                memory(episode.frames(), episode.queries(batch.after, batch.target))
+                drawn = {name: _stored(name, x) for name, x in seen.pop().items()}
+                truth, revisit = batch.true_appearance.flatten(0, 1).half(), batch.revisit.flatten(0, 1)
+                self.reads.setdefault(batch.source, []).append(Reads(drawn, truth, revisit))
+
+    def losses(self, memory: Memory, feed: Feed, step: int) -> dict[str, Tensor]:
+        assert isinstance(memory, LearnedMemory)
+        source = feed.choose(list(self.reads))
+        batches = (self.reads[source][n] for n in torch.randint(len(self.reads[source]), (self.views,)))
+        windows = [reads.window(int(torch.randint(len(reads.truth), ()))) for reads in batches]
+        drawn = {name: torch.stack([x.drawn[name] for x in windows]) for name in windows[0].drawn}
+        drawn = {name: x.float() if x.is_floating_point() else x for name, x in drawn.items()}
+        truth, revisit = torch.stack([x.truth for x in windows]).float(), torch.stack([x.revisit for x in windows])
+        log_prob = memory.reader.retriever(drawn["retrieval"], drawn["retrieved"])
+        appearance, uncertainty = blender_of(memory)(drawn, log_prob, size_of(truth))
+        view = View(appearance[:, None], uncertainty=uncertainty[:, None])
+        return feed.objective.of_views(source, view, truth[:, None], None, revisit[:, None])
+
+
+def _stored(name: str, values: Tensor) -> Tensor:
+    """In half precision, which is too coarse only for positions."""
+    return values.half() if values.is_floating_point() and name != "position" else values.clone()
