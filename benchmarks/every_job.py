@@ -150,7 +150,13 @@ def _training_options(config: str, size: int) -> list[str]:
     data = {"batch_size": size, "questions": 4, "ranges.frames": frames}
     data |= {"ranges.width": 32, "ranges.height": 32} if source == "rooms" else {}
     others = ["--data.fine=null"] * (config == "laser")
-    return ["--config", config, *others, *(f"--data.{source}.{name}={value}" for name, value in data.items())]
+    return [
+        "--config",
+        config,
+        "--warm_up={}",
+        *others,
+        *(f"--data.{source}.{name}={value}" for name, value in data.items()),
+    ]
 
 
 def _revisit_step(config: str, size: int, setting: Setting) -> Work:

@@ -1,5 +1,6 @@
 """Train the yard's memory in bf16 for a set time: how busy is the GPU, and how soon does the score reach 0.99?
 
+Every weight learns on whole walks at exact poses, in large batches, with none of the recipe's warm-ups.
 The weights are copied at even times and scored afterwards on validation yards, so scoring takes no time from training.
 A step on weights that are then thrown away compiles the kernels first; its time is reported as the start-up.
 Any other option goes to the config, as in `vin train`: --optimizer.lr 0.02.
@@ -33,6 +34,15 @@ from vin.training.revisit.worlds import WorldSampler
 from vin.training.runs import fit
 
 GOAL = 0.99
+_WHOLE_WALKS = {
+    "warm_up": "{}",
+    "memory.init_args.trust_poses": "true",
+    "data.yard.questions": 64,
+    "data.yard.ranges": "{frames: 209, steps_per_lap: [48, 200], exact_odometry_share: 1, exact_depth_share: 1, "
+    "push_share: 0, kidnap_share: 0}",
+    "data.yard.validation": "{}",
+    "optimizer.lr": 0.02,
+}
 _QUERY = "nvidia-smi", "--query-gpu=uuid,utilization.gpu", "--format=csv,noheader,nounits"
 
 
@@ -98,6 +108,7 @@ def prepare(options: argparse.Namespace, overrides: Sequence[str], batch: int, w
         "enable_progress_bar": "false",
     }
     words = ["--config", options.config, "--out", options.scratch, f"--data.yard.batch_size={batch}"]
+    words += [f"--{name}={value}" for name, value in _WHOLE_WALKS.items()]
     words += [f"--trainer.{name}={value}" for name, value in trainer.items()]
     return Snapshotting(parse_settings(RevisitSettings, [*words, *overrides]))
 

@@ -1,4 +1,4 @@
-# The memory for laser scans, on generated floor plans whose poses are as good as a SLAM system's.
+# The memory for laser scans, on generated floor plans. It ships as learned-laser.
 experiment: revisit
 
 memory:
@@ -7,41 +7,80 @@ memory:
     features: 1
     samples: 2
     decoder_widths: [32, 48]
+    blender_widths: [24, 32]
+    points: 4096
     matches: 384
-    trust_poses: true
+    keyframe_spacing: 3
+    chunk: 4
+    commit_motion: 0.6
+    closure_overlap: 0.6
+
+# Until the match head's stage, the poses are trusted and as good as a SLAM system's.
+warm_up:
+  walks:
+    steps: 20
+    parts: [encoder.*, writer.*, reader.fused.*]
+    init_args: &cells {trust_poses: true, chunk: 8, keyframe_spacing: 32, blender_widths: []}
+    data:
+      coarse:
+        batch_size: 2
+        questions: 32
+        ranges: {frames: 65, step: [0.5, 1.0], pose_error: [0, 0.025], exact_odometry_share: 1.0}
+    optimizer: {lr: 0.02}
+  decoder:
+    steps: 150
+    batches: 2
+    views: 32
+    init_args: *cells
+    data: &mapped
+      coarse:
+        batch_size: 4
+        questions: 60
+        ranges: {frames: 200, step: [0.3, 1.0], pose_error: [0, 0.03], exact_odometry_share: 1.0}
+      fine:
+        batch_size: 3
+        questions: 60
+        ranges: {frames: 520, pose_error: [0.005, 0.035], exact_odometry_share: 1.0}
+    optimizer: {lr: 0.02, weight_decay: 0.02}
+  ranges:
+    steps: 200
+    batches: 2
+    views: 48
+    columns: 32
+    init_args: {chunk: 8, keyframe_spacing: 8}
+    data: *mapped
+    optimizer: {lr: 0.015, weight_decay: 0.02, rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2}}
+  match:
+    steps: 500
+    batches: 2
+    views: 64
+    data:
+      coarse: {batch_size: 4, questions: 1, ranges: {frames: 160, exact_odometry_share: 1.0}}
+      fine: {batch_size: 4, questions: 1, ranges: {frames: 300, exact_odometry_share: 1.0}}
+    optimizer: {muon: false, lr: 0.02, rates: {}}
 
 data:
   coarse:
     world: floor-plan
-    batch_size: 2
-    questions: 48
+    batch_size: 1
+    questions: 32
     earliest: 0.5
-    ranges:
-      frames: 129
-      beams: 180
-      step: [0.25, 1.0]
-      clutter: [3, 10]
-      chairs: [0, 10]
-      pose_error: [0, 0.025]
-      exact_odometry_share: 1.0
+    ranges: {frames: 129, beams: 180, step: [0.2, 0.6], clutter: [3, 10], chairs: [0, 16]}
     validation_worlds: 0
   fine:
     world: floor-plan
     batch_size: 1
-    questions: 48
+    questions: 32
     earliest: 0.5
-    ranges:
-      frames: 257
-      beams: 360
-      step: [0.08, 0.3]
-      clutter: [3, 10]
-      chairs: [0, 10]
-      pose_error: [0, 0.035]
-      exact_odometry_share: 1.0
-    validation: {beams: 360, step: [0.3, 0.6], exact_odometry_share: 1.0}
+    ranges: {frames: 129, beams: 360, step: [0.07, 0.25], clutter: [3, 10], chairs: [0, 16]}
+    validation: {beams: 360, step: [0.3, 0.6]}
+    validation_worlds: 2
 
 optimizer:
-  lr: 0.008
+  muon: true
+  lr: 0.001
+  rates: {"*bias": 0.2, "*.net.out.*": 0.3}
 
 trainer:
-  max_steps: 500
+  max_steps: 2
+  validations: 1

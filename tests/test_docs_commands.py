@@ -95,14 +95,15 @@ def train(words, walk):
     """One step of one short walk from each source."""
     config = read_config(words)
     config["trainer"] = {"max_steps": 1, "validations": 0, "accelerator": "cpu"}
-    config |= {name: least for name, least in {"batches": 1, "seeds": 1, "workers": 0}.items() if name in config}
+    config |= {name: least for name, least in {"seeds": 1, "workers": 0}.items() if name in config}
     if config.get("experiment") == "places" and not config.get("images"):
         config["landscapes"] = {"studies": 1, "validation": 1}
     for side in ("reference", "query") if config.get("images") else ():
         config["images"][side] = config["images"].get(side) or side
         provide_route(config["images"][side])
-    for stage in config.get("warm_up", {}).values():
-        stage.update({key: 1 for key in ("steps", "batches") if key in stage}, data={})
+    stages = [stage for stage in config.get("warm_up", {}).values() if stage]
+    for stage in stages:
+        stage |= {"steps": 1, "data": {}} | ({"batches": 1} if "batches" in stage else {})
     for source in config.get("data", {}).values():
         source |= {} if find_spec("safetensors") else {"perceptual_weight": 0}
         source |= {"batch_size": 1, "questions": 2, "lookahead": None}
@@ -113,13 +114,10 @@ def train(words, walk):
             source |= {"path": source.get("path") or "walks", "frames": 8, "size": [16, 12]}
             for path in [source["path"]] if isinstance(source["path"], str) else source["path"]:
                 provide(path, walk)
-    start = config.get("memory", {}).get("start_from") or ""
-    if start.startswith("runs/"):  # a later stage of a recipe
-        train(["--config", Path(start).name], walk)
     Path("small.yaml").write_text(yaml.safe_dump(config | {"exam": False}, sort_keys=False))
     assert main(["train", "--config", "small.yaml"]) == 0
     steps = torch.load(Path(config.get("out", "runs"), config["name"], "last.ckpt"))["global_step"]
-    assert steps == 1 + len(config.get("warm_up", {}))
+    assert steps == 1 + len(stages)
 
 
 def budget(words):
@@ -170,7 +168,7 @@ def test_the_yaml_of_a_page_trains(page, block, walk):
     train(["--config", "page.yaml"], walk)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(SHIPPED.glob("*.yaml"))])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(SHIPPED.rglob("*.yaml"))])
 def test_a_shipped_config_trains(name, walk):
     train(["--config", name], walk)
 

@@ -132,7 +132,8 @@ def test_a_released_run_of_a_learned_memory_resumes_with_its_optimiser(name, tra
     shutil.copytree(HERE / f"run-{name}-v4", tmp_path / "run")
     weight, factor, state = of_the_weight(torch.load(tmp_path / "run" / "last.ckpt"), trained)
     for steps in (3, 4):  # the second time, from files of today's
-        assert main(["train", "--resume", str(tmp_path / "run"), "--trainer.max_steps", str(steps)]) == 0
+        limit = "--warm_up.ranges.steps" if name == "ranger" else "--trainer.max_steps"
+        assert main(["train", "--resume", str(tmp_path / "run"), limit, str(steps)]) == 0
         moved, new_factor, new_state = of_the_weight(torch.load(tmp_path / "run" / "last.ckpt"), renamed(trained, [""]))
         assert new_factor == factor and new_state["step"] == steps
         assert (new_state["exp_avg_sq"] >= 0.99 * state["exp_avg_sq"]).all()

@@ -39,6 +39,13 @@ def test_a_config_replaces_sections_of_its_base(project):
         parse()
 
 
+def test_a_dotted_name_changes_one_setting_of_the_base_and_nothing_that_shares_its_anchor(project):
+    Path("first.yaml").write_text("data: {one: &same {world: yard}, two: *same}")
+    Path("second.yaml").write_text("base: first\ndata.one.share: 2")
+    data = read_config(["--config", "second.yaml", "--data.two.questions", "3"])["data"]
+    assert data == {"one": {"world": "yard", "share": 2}, "two": {"world": "yard", "questions": 3}}
+
+
 def test_an_optional_source_counts_once_it_has_a_path(project):
     assert list(parse("--data.mine.optional", "true").sources()) == ["yard"]
     assert list(parse("--data.mine.optional", "true", "--data.mine.path", "here").sources()) == ["yard", "mine"]
@@ -53,13 +60,15 @@ def test_a_file_with_a_bom_and_crlf_reads_as_the_clean_one(project):
 def test_shipped_configs_are_found_outside_the_checkout_unless_a_file_has_that_name(project):
     for name in ("yard", "yard.yaml", "configs/yard.yaml"):
         assert find_config(name) == SHIPPED / "yard.yaml"
+    for name in ("gru", "rivals/gru", "configs/gru.yaml", "configs/rivals/gru.yaml"):
+        assert find_config(name) == SHIPPED / "rivals/gru.yaml"
     with pytest.raises(InputError, match=r"no such config.*recordings"):
         find_config("elsewhere/yard.yaml")
     Path("yard.yaml").write_text("seed: 3")
     assert read_config(["--config", "yard.yaml"]) == {"name": "yard", "seed": 3}
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_revisit_config_is_valid(path):
     config = read_config(["--config", str(path)])
     if config.get("experiment", "revisit") != "revisit":

@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -159,3 +160,23 @@ def test_the_closing_exam_on_pictures_gives_evals_scores(project, write_recordin
     assert main(again.split()) == 0
     closing, again = ({row["memory"]: row["psnr_revisit"] for row in exam_rows(name)} for name in ("it", "again"))
     assert closing == again
+
+
+def test_validation_on_colour_gives_lpips_for_each_memory(project, write_recording, lpips):
+    write_recording("a.npz", 20, size=(24, 18))
+    clips = "{it: {path: a.npz, frames: 8, size: [24, 18], batch_size: 1, questions: 2}}"
+    board = train("--data", clips, "--trainer.validations", "1", "--rivals", "[map]", "--exam", "true")
+    logged = [board.Scalars(f"it.trained_on.lpips/{name}")[0].value for name in ("learned", "map")]
+    assert logged == pytest.approx([row["lpips"] for row in exam_rows("it")][:2])
+
+
+def test_the_weights_record_their_recipe_and_no_folder(project, write_recording):
+    write_recording("walks/monday.npz")
+    train("--data", f"{{mine: {CLIPS}}}", "--data.mine.path", str(project / "walks"), "--optimizer.lr", "0.02")
+    recipe = torch.load("runs/tiny/weights.pt")["recipe"]
+    assert (recipe["config"]["optimizer"]["lr"], recipe["steps"], recipe["recordings"]) == (0.02, 6, ["monday.npz"])
+    assert recipe["config"]["data"]["mine"]["path"] == "walks" and project.name not in str(recipe)
+    root = Path(__file__).parents[2]
+    if (root / ".git").exists():
+        head = subprocess.check_output(["git", "-C", root, "rev-parse", "HEAD"], text=True).strip()
+        assert [commit.removesuffix("-dirty") for commit in recipe["commits"]] == [head]

@@ -22,7 +22,7 @@ EXAMS = {
     "places": "recognise places",
     "gauge": "recover yaw and translation between two frames of reference",
 }
-EXPERIMENTS = ("revisit", "decoder", "surface", "match", "gauge", "places")
+EXPERIMENTS = ("revisit", "gauge", "places")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

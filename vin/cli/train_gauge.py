@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
     if not experiment.trainer.is_global_zero:
         return
     weights = folder / "weights.pt"
-    experiment.tuned().save(keep_earlier(weights))
+    experiment.tuned().save(keep_earlier(weights), experiment.recipe())
     print(f"Wrote {weights}")
     if settings.exam:
         report, found = Report(folder / "exam", settings), Findings()

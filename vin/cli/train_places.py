@@ -112,7 +112,7 @@ def main(argv: Sequence[str]) -> None:
             print(f"Fitting the projection of {name}")
             experiment.add_backbone(backbone)
         weights = keep_earlier(folder / WEIGHTS_FILE)
-        save_place_weights(experiment.model, weights)
+        save_place_weights(experiment.model, weights, experiment.recipe())
         print(f"Wrote {weights}")
         if settings.exam and exam:
             eval_places.main([*exam, f"--weights={weights}", f"--out={Path(folder) / 'exam'}"])

@@ -66,13 +66,16 @@ def open_memory(source: str | os.PathLike[str] | type[Memory], overrides: Mappin
     raise InputError(f"{name}: there is no such memory; give a checkpoint, a run, package.Class or one of {known}")
 
 
-def save_memory(memory: Memory, path: str | Path) -> None:
-    """Write the class, settings and weights of ``memory``. One that `load_memory` could not rebuild is refused."""
+def save_memory(memory: Memory, path: str | Path, recipe: Mapping[str, Any] | None = None) -> None:
+    """Write the class, settings and weights of ``memory``. One that `load_memory` could not rebuild is refused.
+
+    A ``recipe``, of plain values, says how it was trained. It is stored under that key, and loading ignores it.
+    """
     if not is_findable(type(memory)):
         raise InputError(f"{class_path(type(memory))}: a file could not name it; define it at the top of a module")
     described = describe(memory)
     check_rebuilds(memory)
-    save_versioned(path, FORMAT, VERSION, described)
+    save_versioned(path, FORMAT, VERSION, described | ({"recipe": dict(recipe)} if recipe else {}))
 
 
 def describe(memory: Memory) -> dict[str, Any]:

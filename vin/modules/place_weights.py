@@ -21,7 +21,7 @@ _FORMAT = "vin-places", 3
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def save_place_weights(model: nn.Module, path: str | Path) -> None:
+def save_place_weights(model: nn.Module, path: str | Path, recipe: dict[str, Any] | None = None) -> None:
     """Of a backbone, only the projection and a signature of the network are saved."""
     weights = {name: x.cpu() for name, x in model.state_dict().items() if not name.startswith("backbone.")}
     settings: dict[str, Any] = {}
@@ -29,7 +29,7 @@ def save_place_weights(model: nn.Module, path: str | Path) -> None:
         settings = {"cell": model.encoder.cell, "wide": model.encoder.wide}
     if isinstance(model, ImagePlaces) and model.backbone is not None:
         settings["backbone"] = {"projection": model.backbone.projection.cpu(), "signature": model.backbone.signature()}
-    save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights, **settings})
+    save_versioned(path, *_FORMAT, {"model": type(model).__name__, "weights": weights, "recipe": recipe, **settings})
 
 
 def load_place_weights(model: Model, name: str | Path) -> Model:

@@ -104,7 +104,7 @@ class RunSettings:
     """What every experiment's settings start from.
 
     Args:
-        experiment: revisit, decoder, surface, gauge or places.
+        experiment: revisit, gauge or places.
         name: The run goes to OUT/NAME, or to OUT/NAME-2 and so on where that is taken. By default the config's name.
         out: The folder of runs.
         seed: Fixes the first weights and every batch.
@@ -224,7 +224,7 @@ def read_config(argv: Sequence[str]) -> dict[str, Any]:
     elif options:
         raise InputError(f"--config: none was given; it needs a YAML file or one of {_shipped_names()}")
     for key, text in options.items():
-        _override(config, key, text)
+        config = _with_setting(config, key, text if key in ("name", "out") else _load(text, f"--{key}"))
     return config
 
 
@@ -233,8 +233,8 @@ def find_config(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return path
-    shipped = SHIPPED / f"{path.name.removesuffix('.yaml')}.yaml"
-    if path.parent in (Path(), Path("configs")) and shipped.is_file():
+    shipped = _shipped().get(path.name.removesuffix(".yaml"))
+    if shipped and str(path.parent) in (".", "configs", shipped.parent.name, f"configs/{shipped.parent.name}"):
         return shipped
     raise InputError(f"{name}: there is no such config; give a YAML file or one of {_shipped_names()}")
 
@@ -242,8 +242,12 @@ def find_config(name: str) -> Path:
 _USAGE = "vin train --config FILE [--any.setting VALUE]...  |  vin train --resume RUN"
 
 
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.rglob("*.yaml"))}
+
+
 def _shipped_names() -> str:
-    return ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+    return ", ".join(_shipped())
 
 
 def _options(words: list[str]) -> dict[str, str]:
@@ -288,24 +292,25 @@ def _refuse_repeated_keys(node: yaml.Node, path: Path) -> None:
 
 
 def _with_base(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A config's top-level entries replace those of its ``base``: a file beside it, or else a shipped config."""
+    """A config's entries replace those of its ``base``: a file beside it, or else a shipped config."""
     config, above = _read_yaml(path), (*above, path.resolve())
     if "base" not in config:
         return config
     name = str(config.pop("base"))
-    files = (folder / file for folder in (path.parent, SHIPPED) for file in (name, f"{name}.yaml"))
+    files = (folder / file for folder in (path.parent, SHIPPED, SHIPPED / "rivals") for file in (name, f"{name}.yaml"))
     base = next((file for file in files if file.is_file() and file.resolve() not in above), None)
     if base is None:
         raise InputError(f"{path}: its base {name} is missing or leads back to it; vin ships {_shipped_names()}")
-    return {key: value for key, value in _with_base(base, above).items() if key != "name"} | config
+    whole = {key: value for key, value in _with_base(base, above).items() if key != "name"}
+    for key, value in config.items():
+        whole = _with_setting(whole, str(key), value)
+    return whole
 
 
-def _override(config: dict[str, Any], key: str, text: str) -> None:
-    *parents, last = key.split(".")
-    for parent in parents:
-        if config.get(parent) is None:
-            config[parent] = {}
-        config = config[parent]
-        if not isinstance(config, dict):
-            raise InputError(f"--{key}: {parent} is {config!r}, which has no settings inside it")
-    config[last] = text if key in ("name", "out") else _load(text, f"--{key}")
+def _with_setting(config: Any, key: str, value: Any, within: str = "") -> dict[str, Any]:
+    """A copy, since YAML's anchors make one mapping stand in several places."""
+    if not isinstance(config, dict):
+        raise InputError(f"--{within}{key}: {within[:-1]} is {config!r}, which has no settings inside it")
+    first, dot, rest = key.partition(".")
+    inside = {} if config.get(first) is None else config[first]
+    return config | {first: _with_setting(inside, rest, value, f"{within}{first}.") if dot else value}

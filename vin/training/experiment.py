@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -14,11 +15,13 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, distributed, nn
 
+from vin import __version__
 from vin.errors import InputError
 from vin.memory.migration.runs import upgrade_checkpoint
 from vin.training.config import RunSettings, require
 from vin.training.muon import Muon
 from vin.training.phases import Phase
+from vin.training.recipe import commit, without_folders
 
 Item = TypeVar("Item")
 
@@ -62,6 +65,7 @@ class Experiment(LightningModule):
         self._groups = [phase.parameter_groups(model) for phase in self.phases]
         self._train_only(*self._groups)  # DDP shares the gradients of those weights that need one at its start
         self._index, self._phase_began = 0, 0.0
+        self._commits = [commit()]  # one for each version of the code that took steps
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         """Named scalars, whose sum is minimised. Without a data module, ``batch`` is the number of the step."""
@@ -73,6 +77,13 @@ class Experiment(LightningModule):
 
     def end_phase(self, folder: Path) -> None:
         """Called on every rank after the last step of a warm-up, with the run's ``folder``."""
+
+    def recipe(self) -> dict[str, Any]:
+        """What the file of weights records of this run."""
+        config = without_folders(
+            {name: x for name, x in asdict(self.settings).items() if name not in ("out", "resume")}
+        )
+        return {"config": config, "version": __version__, "commits": self._commits, "steps": self.global_step}
 
     @property
     def phase(self) -> Phase:
@@ -160,10 +171,12 @@ class Experiment(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         kind, version = self.checkpoint_format
-        checkpoint.update(format=kind, format_version=version, seconds=self.seconds, phase_began=self._phase_began)
+        checkpoint.update(format=kind, format_version=version, commits=self._commits)
+        checkpoint.update(seconds=self.seconds, phase_began=self._phase_began)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.go_to(checkpoint)
+        self._commits = list(dict.fromkeys([*checkpoint.get("commits", [None]), *self._commits]))
 
     def _non_finite(self) -> list[str]:
         """What is not finite on this rank. Gradients are shared between ranks, so they speak only if no loss does."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class Study:
     steps: int
     """Of refinement: the same for every start."""
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, recipe: dict[str, Any] | None = None) -> None:
         arms = [
             vars(arm)
             | {"hidden": arm.encoders[0].per_view.in_features}
@@ -53,7 +54,7 @@ class Study:
             }
             for arm in self.arms
         ]
-        save_versioned(path, *_FORMAT, vars(self) | {"arms": arms})
+        save_versioned(path, *_FORMAT, vars(self) | {"arms": arms, "recipe": recipe})
 
     @classmethod
     def load(cls, path: str | Path = SHIPPED) -> Study:

@@ -30,10 +30,8 @@ def upgrade_config(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
         config = config | {
             "memory": memory | {"init_args": upgrade_settings(LearnedMemory, memory.get("init_args", {}))}
         }
-    if config.get("experiment") == "decoder":
-        parts = [f"decoder.{part}" for name, part in _PARTS.items() if config.get(name)]
-        config = {name: x for name, x in config.items() if name not in _PARTS} | ({"part": parts[0]} if parts else {})
-        config |= {"columns": 1} if parts == ["decoder.ranger"] else {}
+    if config.get("experiment") in ("decoder", "surface", "match"):
+        config = _as_warm_up(config, saved.get("settings", {}))
     if inside and (rates := config.get("optimizer", {}).get("rates")):
         config = config | {"optimizer": config["optimizer"] | {"rates": _rates(rates, list(saved["weights"]), inside)}}
     return config
@@ -57,6 +55,18 @@ def upgrade_checkpoint(
             for group in groups
         ],
     }
+
+
+def _as_warm_up(config: dict[str, Any], memory: Mapping[str, Any]) -> dict[str, Any]:
+    """An experiment that trained one part is now a run with one warm-up stage, and no joint training."""
+    kind, trainer = config["experiment"], config["trainer"]
+    stage = {name: config[name] for name in ("batches", "views") if name in config}
+    stage |= {"steps": trainer["max_steps"] or 2**31, "init_args": {"trust_poses": memory.get("trust_poses", True)}}
+    stage["parts"] = [f"decoder.{part}.*" for name, part in _PARTS.items() if config.get(name)]
+    if config.get("ranger_width"):
+        kind, stage["columns"] = "ranges", 1
+    kept = {name: x for name, x in config.items() if name not in (*_PARTS, *stage, "surface_widths")}
+    return kept | {"experiment": "revisit", "warm_up": {kind: stage}, "trainer": trainer | {"max_steps": 0}}
 
 
 def _rates(rates: Mapping[str, float], names: list[str], inside: list[str]) -> dict[str, float]:

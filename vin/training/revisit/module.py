@@ -15,7 +15,7 @@ from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import check_fit
-from vin.memory import LearnedMemory, Memory
+from vin.memory import Memory
 from vin.memory.building import adapted, check_rebuilds, construct, from_config
 from vin.memory.classes import find_class
 from vin.memory.loading import FORMAT, VERSION, describe, open_memory, save_memory
@@ -26,6 +26,7 @@ from vin.training.revisit.data import RevisitData
 from vin.training.revisit.objective import Objective
 from vin.training.revisit.picture_loss import perceptual_distance
 from vin.training.revisit.pictures import map_figure, views_figure
+from vin.training.revisit.recordings import ClipSampler
 from vin.training.revisit.settings import Recordings, RevisitSettings, Worlds
 from vin.training.revisit.validation import Validation
 from vin.training.revisit.warm_up import WarmUp
@@ -58,6 +59,8 @@ class RevisitExperiment(Experiment):
         data.first = sum(warm_up.stage.steps for warm_up in warm_ups.values())
         self.data, self.validation = data, Validation(data, example.kind)
         self.objective = Objective(settings.loss, settings.sources(), example.kind)
+        clips = (x for mix in mixes for x in mix.samplers.values() if isinstance(x, ClipSampler))
+        self._recordings = sorted({recording.path.name for sampler in clips for recording in sampler.training})
         self._auxiliary_names: set[str] = set()
         self._waiting = warm_ups
         self._warm_up: WarmUp | None = None
@@ -85,7 +88,10 @@ class RevisitExperiment(Experiment):
     def end_phase(self, folder: Path) -> None:
         self._warm_up = None  # and with it all that it prepared
         if self.trainer.is_global_zero:
-            save_memory(self.model, keep_earlier(folder / f"after-{self.phase.name}.pt"))
+            save_memory(self.model, keep_earlier(folder / f"after-{self.phase.name}.pt"), self.recipe())
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {"recordings": self._recordings}
 
     def validate(self) -> dict[str, float]:
         scores = self.validation.scores(self.model, self.device)
@@ -128,26 +134,15 @@ def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
         assert kind is not None
         of_data = {"channels": example.appearance.shape[2], "appearance": example.kind}
         return construct(kind, from_config(wanted.init_args, named=named), kind.__name__, of_data)
-    if kind is not None and not isinstance(start := open_memory(wanted.start_from, {}, named=named), kind):
-        if not issubclass(kind, type(start)):
-            raise InputError(f"{wanted.start_from}: it is a {type(start).__name__}, and not {wanted.class_path}")
+    start = open_memory(wanted.start_from, {}, named=named)
+    kind = type(start) if kind is None or isinstance(start, kind) else kind
+    if not issubclass(kind, type(start)):
+        raise InputError(f"{wanted.start_from}: it is a {type(start).__name__}, and not {wanted.class_path}")
+    adds_network = any(name.endswith("_widths") and not start.settings.get(name) for name in wanted.init_args)
+    if adds_network or kind is not type(start):
         return adapted(start, kind, from_config(wanted.init_args, named=named), wanted.start_from)
     torch.manual_seed(settings.seed)
     return open_memory(wanted.start_from, wanted.init_args, named=named)
-
-
-def build_part(data: RevisitData, part: str, **added: Any) -> LearnedMemory:
-    """The memory that the settings name, frozen but for ``part``. The ``added`` settings make it, if it is missing."""
-    memory = build_memory(data.settings, data.example(next(iter(data.samplers))).episode)
-    if not isinstance(memory, LearnedMemory):
-        raise InputError(f"memory: got a {type(memory).__name__}; only a LearnedMemory has a {part} to train alone")
-    if not any(name == part for name, _ in memory.named_modules()):
-        weights, memory = memory.state_dict(), type(memory)(**memory.arguments() | added)
-        memory.load_state_dict(weights, strict=False)
-    if not any(name == part for name, _ in memory.named_modules()):
-        raise InputError(f"memory: it has no {part} to train")
-    memory.requires_grad_(False).get_submodule(part).requires_grad_(True)
-    return memory
 
 
 def _check_asks(source: Worlds | Recordings, episode: Episode, name: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class Batch:
     @property
     def true_depth(self) -> Tensor:
         return take_rows(self.episode.depth, self.target)
+
+    def at_true_poses(self) -> Batch:
+        return replace(self, episode=replace(self.episode, odom_from_camera=self.episode.world_from_camera))
 
 
 def ask(name: str, episode: Episode, source: Source, draws: Draws) -> Batch:

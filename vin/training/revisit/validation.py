@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import cache
 from statistics import fmean
 
 import torch
@@ -11,8 +12,10 @@ from torch import distributed
 from vin.exams.revisit import Task, evaluate
 from vin.exams.revisit.pictures import PictureTask
 from vin.exams.revisit.task import NothingToAsk
+from vin.exams.revisit.views import ViewTask
 from vin.memory import Memory
 from vin.memory.loading import load_memory, open_memory
+from vin.modules.lpips import Lpips, LpipsUnavailable
 from vin.training.experiment import gather
 from vin.training.revisit.data import RevisitData
 from vin.training.revisit.worlds import WorldSampler
@@ -31,7 +34,8 @@ class Validation:
     """Each walk is a task of its own and goes to one rank, so the scores do not depend on the number of ranks."""
 
     def __init__(self, data: RevisitData, kind: str) -> None:
-        self.samplers = data.samplers
+        self.samplers, self.kind = data.samplers, kind
+        self._lpips = cache(_lpips)
         self.rivals = list(_RIVALS[kind]) if data.settings.rivals is None else data.settings.rivals
         for name in self.rivals:
             open_memory(name, {}, named=not data.settings.resume)  # a wrong name is refused before the run starts
@@ -54,8 +58,8 @@ class Validation:
                 self._tasks[source, number] = self._set_task(source, number, device)
             if (found := self._tasks[source, number]) is not None:
                 task, of_rivals = found
-                scores = {"learned": evaluate(memory, task, device=device)[0].score} | of_rivals
-                ours += [(f"{label}.{task.measure}/{name}", score) for name, score in scores.items()]
+                scores = _marks("learned", memory, task, device) | of_rivals
+                ours += [(f"{label}.{name}", score) for name, score in scores.items()]
         pooled: dict[str, list[float]] = {}
         for name, score in gather(ours):
             pooled.setdefault(name, []).append(score)
@@ -69,5 +73,23 @@ class Validation:
             _log.warning("Left out of validation: %s", error)
             return None
         device = device if isinstance(task, PictureTask) else torch.device("cpu")  # single rows gain nothing on a GPU
-        rivals = {name: load_memory(name, **task.rival_settings(name)).to(device) for name in self.rivals}
-        return task, {name: evaluate(rival, task, device=device)[0].score for name, rival in rivals.items()}
+        if isinstance(task, ViewTask) and self.kind == "rgb":
+            task.lpips = self._lpips(device)
+        scores: dict[str, float] = {}
+        for name in self.rivals:
+            scores |= _marks(name, load_memory(name, **task.rival_settings(name)).to(device), task, device)
+        return task, scores
+
+
+def _marks(name: str, memory: Memory, task: Task, device: torch.device) -> dict[str, float]:
+    result = evaluate(memory, task, device=device)[0]
+    sharpness = {f"lpips/{name}": float(result.marks["lpips"].mean())} if "lpips" in result.marks else {}
+    return {f"{task.measure}/{name}": result.score} | sharpness
+
+
+def _lpips(device: torch.device) -> Lpips | None:
+    try:
+        return Lpips().to(device)
+    except LpipsUnavailable as error:
+        _log.warning("No lpips in validation: %s", error)
+        return None

@@ -55,13 +55,15 @@ class WarmUp:
         return {f"{self.phase.name}/{name}": term for name, term in terms.items()}
 
     def _variant(self, memory: Memory) -> Memory:
-        """``memory`` with the stage's settings, and the very same weights."""
+        """``memory`` with the stage's settings, and the very same weights. The settings may leave parts out."""
         changes: dict[str, Any] = {**self.stage.needs, **self.stage.init_args}
         if not changes:
             return memory
         variant = construct(type(memory), memory.arguments() | changes, type(memory).__name__)
-        load_weights(variant, memory.state_dict(), type(memory).__name__, list(changes))
-        for name, shared in memory.state_dict(keep_vars=True).items():
+        wanted = variant.state_dict()
+        weights = {name: x for name, x in memory.state_dict(keep_vars=True).items() if name in wanted}
+        load_weights(variant, weights, type(memory).__name__, list(changes))
+        for name, shared in weights.items():
             if isinstance(shared, Tensor):
                 owner, _, leaf = name.rpartition(".")
                 setattr(variant.get_submodule(owner), leaf, shared)

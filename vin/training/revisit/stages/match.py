@@ -1,44 +1,46 @@
-"""Training the match head alone: frames are knocked a little off their poses, and the weighted matches must undo it.
+"""The match head learns alone: frames are knocked a little off their poses, and the weighted matches must undo it.
 
 The look-ahead loss barely feels one match among hundreds, and leaves the head as good as a constant.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vin.errors import InputError
 from vin.geometry import rigid
 from vin.geometry.solver import full_precision
+from vin.memory import LearnedMemory
 from vin.memory.learned.associate import CUES, LEVER, associate, shortlist
 from vin.memory.learned.residuals import Matches, observable
 from vin.modules.cells import measured_cells
 from vin.modules.constants import constant
-from vin.training.revisit.data import RevisitData
 from vin.training.revisit.questions import Batch
-from vin.training.revisit.refit import Reads, RefitExperiment
+from vin.training.revisit.stages.base import Feed
+from vin.training.revisit.stages.cached import CachedStage
 
 _KNOCK = (0.002, 0.014)  # metres, about what the search leaves
 _PRIOR = 0.02  # metres, of an imagined odometry, which holds the directions that the matches leave free
 _KEPT = 0.5  # of the frames, since neighbours are much alike
 
 
-class MatchExperiment(RefitExperiment):
-    part, listened_to = "tracker.matcher", "writer"
+@dataclass(kw_only=True)
+class MatchStage(CachedStage):
+    """The log of the metres by which one weighted step misses the pose."""
 
-    def __init__(self, data: RevisitData) -> None:
-        super().__init__(data)
-        if not self.model.trust_poses:
-            raise InputError("memory.init_args.trust_poses: the match head learns from maps at trusted poses; set it")
+    trains = ("tracker.matcher.*",)
 
-    def kept(self, *inputs: Any) -> tuple[Tensor, ...]:
-        (cells, local, chunk, poses, *_), tracker = inputs, self.model.tracker
+    def listened_to(self, memory: LearnedMemory) -> nn.Module:
+        return memory.writer
+
+    def kept(self, memory: LearnedMemory, batch: Batch, *inputs: Any) -> dict[str, Tensor]:
+        (cells, local, chunk, poses, *_), tracker = inputs, memory.tracker
         limit = tracker.settings.matches
-        listed = shortlist(measured_cells(cells.keep(local), self.model.measured_at), chunk, poses, limit)
+        listed = shortlist(measured_cells(cells.keep(local), memory.measured_at), chunk, poses, limit)
         metres = constant((LEVER,) * 3 + (1,) * 3, listed.size) * constant(observable(chunk.camera), listed.size)
         metres = metres.expand(*poses.shape, 6)
         knock = torch.randn_like(metres) * torch.empty_like(metres[..., :1]).uniform_(*_KNOCK) * metres.sign()
@@ -49,16 +51,18 @@ class MatchExperiment(RefitExperiment):
         matches = matches.where(share[..., None] > 0, 0).flatten(0, 1)
         matches = pad(matches, (0, 0, 0, limit - matches.shape[1]))
         frames = chunk.mask.flatten() & (torch.rand_like(matches[:, 0, 0]) < _KEPT)
-        return matches[frames], knock.flatten(0, 1)[frames], metres.flatten(0, 1)[frames]
+        return {
+            "matches": matches[frames],
+            "knock": knock.flatten(0, 1)[frames],
+            "metres": metres.flatten(0, 1)[frames],
+        }
 
-    def stored(self, kept: tuple[Tensor, ...], batch: Batch) -> list[Tensor]:
-        return list(kept)
-
-    def score(self, reads: Reads, index: Tensor) -> dict[str, Tensor]:
-        """The log of the metres by which one step misses the pose."""
-        matches, knock, metres = (x[index] for x in reads.batches[0])
+    def score(
+        self, memory: LearnedMemory, feed: Feed, source: str, kept: dict[str, Tensor], index: Tensor
+    ) -> dict[str, Tensor]:
+        matches, knock, metres = (x[index] for x in kept.values())
         rows, information, share, cues = matches.split([8, 1, 1, CUES], -1)
-        weight = self.model.tracker.matcher.weigh(Matches(rows.mT, information[..., 0], share[..., 0], cues))
+        weight = memory.tracker.matcher.weigh(Matches(rows.mT, information[..., 0], share[..., 0], cues))
         with full_precision(matches):
             slopes = rows[..., :6] * metres[:, None].sign()
             pulled, root = slopes.mT * weight[:, None].to(slopes), metres.clamp_min(1) / _PRIOR

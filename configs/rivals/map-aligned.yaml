@@ -1,0 +1,7 @@
+# The rival map-aligned: the recipe of yard.yaml, with trained constants in place of the heads that localise, write and
+# erase, and with no head that mends depth.
+base: yard
+
+memory.init_args.constant_heads: [match, edge, write, erase]
+memory.init_args.surface_widths: []
+warm_up.surface: null
