@@ -7,6 +7,7 @@ from torch.nn.functional import grid_sample
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic mode needs it
 
 
 @pytest.fixture(autouse=True)

@@ -50,7 +50,8 @@ class Watched(RevisitExperiment):
     walks = []
 
     def losses(self, batch):
-        self.walks.append([batch.source, float(batch.episode.depth.sum())])
+        if not self.phase.name:
+            self.walks.append([batch.source, float(batch.episode.depth.sum())])
         return super().losses(batch)
 
     def validate(self):
@@ -245,7 +246,8 @@ def test_two_ranks_draw_their_own_walks_and_agree_with_each_other_and_with_one_p
     clips = "frames: 12, size: [12, 9], batch_size: 1, questions: 2"
     data = f"{{one: {{path: one, {clips}}}, many: {{path: many, validation_share: 0.7, {clips}}}}}"
     words = [*TRAIN[1:], "--data", data, "--memory.init_args.spare_on_rank", "1", "--trainer.validations", "2"]
-    assert run_script(TWO_RANKS, *words, "--trainer.devices", "2") == 0
+    warm_up = "{walks: {steps: 2, parts: [decoder.*], init_args: {spare_on_rank: 0}}}"
+    assert run_script(TWO_RANKS, *words, "--trainer.devices", "2", "--warm_up", warm_up) == 0
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert all(a[0] == b[0] and a[1] != b[1] for a, b in zip(first["walks"], second["walks"], strict=True))
     assert first["weights"] == second["weights"] and first["weights"]["spare"][0] < 1  # only rank 1 used it

@@ -75,6 +75,7 @@ def test_only_culling_waits_for_the_device(make, settings, monkeypatch):
     assert frames.depth.is_meta and frames.appearance.is_meta and frames.odom_from_camera.t.is_meta
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @WORLDS
 def test_a_gpu_makes_the_same_world(make, settings):

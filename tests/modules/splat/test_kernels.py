@@ -13,6 +13,8 @@ import torch
 from vin.geometry import PinholeCamera, PoseTW
 from vin.modules.splat import splat
 
+pytestmark = pytest.mark.cuda
+
 GPU = torch.cuda.is_available()
 pytest.importorskip("triton")
 

@@ -10,6 +10,8 @@ from vin.geometry import PinholeCamera, PoseTW
 from vin.modules.splat import SplatRenderer, splat
 from vin.modules.splat.arguments import checked_scene
 
+pytestmark = pytest.mark.cuda
+
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
