@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import signal
@@ -252,6 +253,7 @@ def test_two_ranks_draw_their_own_walks_and_agree_with_each_other_and_with_one_p
     assert all(a[0] == b[0] and a[1] != b[1] for a, b in zip(first["walks"], second["walks"], strict=True))
     assert first["weights"] == second["weights"] and first["weights"]["spare"][0] < 1  # only rank 1 used it
     assert os.listdir("runs") == ["tiny"]
+    importlib.import_module("tiny_memory")
     alone = Validation(RevisitData(parse_settings(RevisitSettings, words)), "rgb")
     scores = alone.scores(load_memory("runs/tiny"), torch.device("cpu"))
     assert len(scores) == 2 and first["scores"] == second["scores"] == pytest.approx(scores, abs=1e-6)

@@ -1,4 +1,7 @@
-"""Settings from a YAML file and the command line. Nothing here imports torch, so that help is quick."""
+"""Settings from a YAML file and the command line. Nothing here imports torch, so that help is quick.
+
+LightningCLI does not serve: it needs torch for its help, and imports every class that a stored config names.
+"""
 
 import argparse
 import math
