@@ -33,6 +33,7 @@ from vin.memory.learned.commit import commit
 from vin.memory.learned.depth import Depths, keyframe_depths
 from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_matrix
 from vin.memory.learned.export import MapPoints, Trajectory, cell_points, keyframe_points, trajectory
+from vin.memory.learned.handover import take_over
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Reader
@@ -252,6 +253,8 @@ class LearnedMemory(Memory):
         assert isinstance(pending, Table)
         if state.contents:
             committed = Committed.of(state.contents)
+            if self.trust_poses:
+                committed, pending = take_over(committed, pending)
         else:
             chunk = Chunk.of(pending, state.camera, self.measured_at)
             cells = self.writer.as_cells(chunk, PoseTW(pending["pose"]), state.frames_seen)
