@@ -47,11 +47,12 @@ class Answers:
         target = believed.take(time) @ queries.current_from_target.take(slots).to(believed.dtype)
         questions = Questions(to_map(target, committed.scale), queries.camera.take(slots).to(target.dtype), time)
         scene = self._scene(committed, chunk, track, int(time.max()))
-        self._drawn.append((slots, due, scene_decoder(self.reader, self.decoder).render(scene, questions)))
+        drawn = scene_decoder(self.reader, self.decoder).render(scene, questions)
+        self._drawn.append((slots, due, drawn))
         if committed.scale is not None:
             self._units.append(lengths_from_map(torch.ones_like(target.t[..., 0]), committed.scale))
         if queries.context:
-            found = self.reader.context(scene, questions, queries.context)
+            found = self.reader.context(scene, questions, queries.context, drawn)
             self._contexts.append(replace(found, target_from_frame=from_map(found.target_from_frame, committed.scale)))
 
     def decode(self, state: MemoryState) -> tuple[View, Context | None]:
@@ -89,7 +90,7 @@ class Answers:
             cells = cells.append(fresh.update(birth=birth.repeat_interleave(fresh.rows // known, 1)))
             latest = Keyframes.from_frames(rows, owner, believed)
             keyframes = keyframes.followed_by(replace(latest, table=latest.table.update(birth=birth)))
-        return Scene(cells, keyframes, chunk.camera)
+        return Scene(cells, keyframes, chunk.camera, committed.light)
 
 
 def _decoded(decoder: nn.Module, view: View, learned: int) -> View:

@@ -143,8 +143,8 @@ def _warp(sources: Sources) -> tuple[Tensor, ...]:
 @torch.no_grad()
 def _votes(sources: Sources, ranges: Tensor, prior: Tensor) -> Tensor:
     """How many keyframes' rays ended on each of the points at ``ranges`` ``[N, H, W, M]``, and how many went on."""
-    points = (sources.rays()[..., None] * ranges.flatten(1, 2)[:, None, None]).flatten(3)
-    at = sources.cameras.project((sources.from_view.R @ points + sources.from_view.t[..., None]).mT)
+    points = (sources.rays[..., None] * ranges.flatten(1, 2)[:, None, None]).flatten(3)
+    at = sources.cameras.project((points + sources.from_view.t[..., None]).mT)
     pixel, distance, inside = find_pixels(at, sources.cameras)
     measured = sources.depth.flatten(2).gather(2, pixel) * inside
     beyond = (measured - distance) / window(distance)

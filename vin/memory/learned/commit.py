@@ -83,10 +83,10 @@ def commit(
 
     near = atlas.near(memory.local_radius)
     local = cells.mask & near.gather(1, cells["owner"])
-    cells = memory.writer(cells, local, chunk, poses, atlas.current)
+    cells, light = memory.writer(cells, local, chunk, poses, atlas.current)
     keyframes = memory.writer.keep(before.keyframes, atlas, rows.keep(chunk.mask), poses, chunk.camera)
     pose = poses[:, -1] if before.scale is None else track.smoothed[:, -1]
-    return Committed(cells, atlas, pose, correction, belief, keyframes, before.scale).where(items, before)
+    return Committed(cells, atlas, pose, correction, belief, keyframes, before.light + light, before.scale).where(items, before)
 
 
 def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Committed:

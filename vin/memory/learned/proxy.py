@@ -10,7 +10,7 @@ from torch.nn.functional import max_pool2d
 
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.warp import Sources
-from vin.modules.filters import resize
+from vin.modules.filters import resize, smooth
 from vin.modules.unet import fill_holes
 
 _SAME_SURFACE, _CONFIRMING = 0.12, 0.05  # of the depth
@@ -40,7 +40,7 @@ def proxy_depth(sources: Sources, prior: Tensor, cells: Tensor, coverage: Tensor
         score, error = _test(sources, depth, weight, hypotheses)
         score[:, :1] += _TRUST_IN_KEYFRAMES * is_drawn
         score[:, 1:2] += _TRUST_IN_CELLS * resize(coverage, size)
-        score = score.clamp(-1, 1)
+        score = smooth(score.clamp(-1, 1))
         score = score.addcmul(score.relu(), (hypotheses / usual).log().clamp(-0.5, 0.5))
         best = score.movedim(1, -1).contiguous().argmax(-1)[:, None]
     return (hypotheses.gather(1, best) / (1 + _STEP * error.gather(1, best)))[:, None]
@@ -69,8 +69,7 @@ def _consensus(drawn: Tensor, weight: Tensor) -> Tensor:
 def _test(sources: Sources, depth: Tensor, weight: Tensor, hypotheses: Tensor) -> tuple[Tensor, Tensor]:
     """How far the keyframes bear each hypothesis out, from 1 down, and by what share they would deepen it."""
     inverse = hypotheses.flatten(2)[:, None]
-    turned, shift = sources.from_view.R @ sources.rays(), sources.from_view.t
-    points = turned[:, :, :, None].addcmul(shift[..., None, None], inverse[:, :, None]).flatten(3)
+    points = sources.rays[:, :, :, None].addcmul(sources.from_view.t[..., None, None], inverse[:, :, None]).flatten(3)
     pixel, ratio, inside = find_pixels(sources.cameras.project(points.mT), sources.cameras)
     measured = depth.flatten(2).gather(2, pixel).mul_(inside)
     weight = measured.sign().mul_(weight[..., None])

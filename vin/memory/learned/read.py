@@ -3,18 +3,23 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vin.geometry import AngularCamera, Camera, PinholeCamera, PoseTW
-from vin.memory.learned.blend import PictureBlender, prepare
+from vin.memory.learned.blend import PictureBlender
 from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.change import freshness
+from vin.memory.learned.cues import Warps, describe, guides
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
 from vin.memory.learned.grids import Size, like, resize_depth, size_of, working_size
 from vin.memory.learned.keyframes import Keyframes, cameras_of, depth_of
+from vin.memory.learned.kriging import blend_prior, krige
+from vin.memory.learned.light import Light
 from vin.memory.learned.proxy import proxy_depth
 from vin.memory.learned.ranges import RangeBlender
-from vin.memory.learned.retrieve import Retrieved, Retriever
+from vin.memory.learned.register import register
+from vin.memory.learned.retrieve import CUES, Retriever
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.warp import Sources
 from vin.memory.records import Context, View
@@ -31,6 +36,7 @@ class Scene(NamedTuple):
     cells: Table
     keyframes: Keyframes
     camera: Camera  # of the kind that took the keyframes, on the grid of their intrinsics
+    light: Tensor  # see `light`
 
 
 class Questions(NamedTuple):
@@ -66,9 +72,9 @@ class SceneDecoder(nn.Module):
 class _Consulted(NamedTuple):
     """The keyframes of views whose two batch axes are flattened."""
 
-    retrieved: Retrieved
     rows: Table
     sources: Sources
+    cues: Tensor
     log_prob: Tensor
 
 
@@ -79,6 +85,7 @@ class Reader(SceneDecoder):
         super().__init__()
         self.channels, self.is_colour, self.learned = settings.channels, settings.appearance == "rgb", settings.features
         self.measured_at, self.softness, self.views = settings.measured_at, settings.softness, settings.views
+        self.is_labels = settings.appearance == "labels"
         self.fused = CellDecoder(settings) if settings.decoder_widths else None
         self.retriever, self.blend = Retriever().requires_grad_(bool(settings.blender_widths)), None
         self.ranges = RangeBlender(settings.blender_widths) if settings.blender_widths and not self.channels else None
@@ -93,16 +100,21 @@ class Reader(SceneDecoder):
         if self.blend is None:
             return drawn if self.ranges is None else drawn | self._range_candidates(cells, scene, questions)
         fused = self._splat(cells, scene, questions)
-        retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, self.views)
-        features, inverse_depth, coverage = (x.flatten(0, 1) for x in fused)
-        prior = log_prob.detach().exp()
-        inverse_depth = proxy_depth(sources, prior, inverse_depth, coverage)
-        appearance = features[:, : self.channels]
+        warps, found = self._warp(scene, questions, fused, self.views)
+        features, _, coverage = (x.flatten(0, 1) for x in fused)
+        appearance, grid = features[:, : self.channels], size_of(warps.weight)
         if self.fused is not None:
             appearance = self.fused(drawn, _wraps(questions.camera)).appearance.flatten(0, 1)
-        drawn = prepare(sources, rows["picture"], prior[:, :-1], inverse_depth, appearance, coverage, self.is_colour)
-        drawn |= {"retrieval": retrieved.cues, "retrieved": retrieved.mask, "features": features}
-        drawn["learned"] = resize(features[:, -self.learned :] * coverage, size_of(inverse_depth))
+        learned = resize(features[:, -self.learned :] * coverage, grid)
+        appearance, coverage = resize(appearance, grid), resize(coverage, grid)
+        light = Light.of(scene.light.repeat_interleave(questions.time.shape[1], 0))
+        drawn = found | describe(warps, appearance, coverage, light, self.is_colour)
+        confirmed = warps.sight.confirmed * warps.sight.measured
+        if "confidence" in scene.keyframes.pages[0]:  # found depth is sure only if the keyframes are on average
+            coverage = confirmed.sum(1) / warps.sight.visible.sum(1).clamp_min(0.3)
+        else:
+            coverage = coverage.maximum(confirmed.amax(1))
+        drawn |= {"fused": appearance, "features": features, "learned": learned, "coverage": coverage[:, 0]}
         return {name: x.unflatten(0, questions.time.shape) for name, x in drawn.items()}
 
     def forward(self, drawn: dict[str, Tensor], camera: Camera) -> View:
@@ -112,8 +124,8 @@ class Reader(SceneDecoder):
             return view if self.ranges is None else self.ranges.blend(view, drawn, _wraps(camera))
         shape, size = drawn["depth"].shape[:2], (camera.height, camera.width)
         drawn = {name: x.flatten(0, 1) for name, x in drawn.items()}
-        features, log_prob = drawn.pop("features"), self.retriever(drawn["retrieval"], drawn["retrieved"])
-        appearance, uncertainty = self.blend(drawn, log_prob, like(size, size_of(drawn["pictures"])))
+        features = drawn.pop("features")
+        appearance, uncertainty = self.blend(drawn, drawn["log_prob"])
         appearance = resize(appearance, size, "bicubic" if self.is_colour else "bilinear")
         coverage = resize(drawn["coverage"], size)
         view = View(
@@ -125,29 +137,45 @@ class Reader(SceneDecoder):
         )
         return view.map(lambda x: x.unflatten(0, shape))
 
-    def context(self, scene: Scene, questions: Questions, count: int) -> Context:
-        """The ``count`` keyframes that show each view best, warped into it."""
-        fused, size = self._splat(_in_view(scene, questions), scene, questions), _size(questions.camera)
-        retrieved, rows, sources, log_prob = self._consult(scene, questions, fused, max(count, self.views))
-        inverse_depth = proxy_depth(
-            sources, log_prob.detach().exp(), fused.inverse_depth.flatten(0, 1), fused.coverage.flatten(0, 1)
-        )
-        landing = sources.land(inverse_depth)
-        visible = sources.sight(landing, inverse_depth).visible[:, :count, 0]
-        position = resize(landing.position[:, :count], max(size, like(size, scene.keyframes.size("picture"))), "linear")
-        inside = (position.abs().amax(2, keepdim=True) <= 1) & retrieved.mask[:, :count, None, None, None]
-        warped = sample(rows["picture"][:, :count], position, "bicubic" if self.is_colour else "bilinear") * inside
-        exists = retrieved.mask[:, :count]
-        log_prob = self.retriever(retrieved.cues[:, :count], exists)[:, :-1]
+    def context(self, scene: Scene, questions: Questions, count: int, drawn: dict[str, Tensor]) -> Context:
+        """The ``count`` keyframes that show each view best, warped into it. `render` may have ``drawn`` enough."""
+        if count <= self.views and "kriged" in drawn:
+            found = {name: x.flatten(0, 1) for name, x in drawn.items()}
+        else:
+            fused = self._splat(_in_view(scene, questions), scene, questions)
+            _, found = self._warp(scene, questions, fused, max(count, self.views))
+        names = "pictures", "position", "visible", "frame", "from_view", "retrieval", "retrieved"
+        warped, position, visible, frame, from_view, cues, exists = (found[name][:, :count] for name in names)
+        size, log_prob = _size(questions.camera), self.retriever(cues, exists)[:, :-1]
+        inside = (resize(position, size, "linear").abs().amax(2, keepdim=True) <= 1) & align(exists, warped)
+        warped = resize(warped, size, "bicubic").clamp(0, 1) if self.is_colour else resize(warped, size)
+        poses = PoseTW(from_view).inverse().where(exists)
+        context = Context(frame.where(exists, -1), poses, warped * inside, resize(visible, size), log_prob)
         order = log_prob.argsort(dim=1, descending=True, stable=True)
-        context = Context(
-            rows["frame"][:, :count].where(exists, -1),
-            sources.from_view[:, :count].inverse().where(exists),
-            resize(warped.clamp(0, 1) if self.is_colour else warped, size),
-            resize(visible, size),
-            log_prob,
-        )
         return context.map(lambda x: take_rows(x, order).unflatten(0, questions.time.shape))
+
+    def _warp(self, scene: Scene, questions: Questions, fused: Fused, count: int) -> tuple[Warps, dict[str, Tensor]]:
+        """With what a blender and a context need of the warps, by name."""
+        rows, sources, cues, log_prob = self._consult(scene, questions, fused, count)
+        _, cells, coverage = (x.flatten(0, 1) for x in fused)
+        inverse_depth = proxy_depth(sources, log_prob.detach().exp(), cells, coverage)
+        landing, pictures = sources.land(inverse_depth), rows["picture"]
+        sight = sources.sight(landing, inverse_depth)
+        with torch.no_grad():
+            kriged = krige(sources.from_view, rows.mask, inverse_depth.mean((1, 2, 3, 4)))
+            weight = align(blend_prior(log_prob, kriged)[:, :-1].exp(), sight.visible) * sight.visible
+            weight = weight / weight.sum(1, keepdim=True).clamp_min(1e-20)
+            grey = pictures if self.is_colour else guides(pictures, False)
+            grey = resize(grey.mean(2, keepdim=True), size_of(sources.depth))
+            shift = register(sources, grey, weight, inverse_depth, landing.position)
+        position = landing.position + shift
+        fine = resize(position, like(_size(questions.camera), size_of(pictures)), "linear")
+        pictures = sample(pictures, fine, "bilinear" if self.is_labels else "bicubic")
+        found = {"pictures": pictures, "position": position, "visible": sight.visible[:, :, 0], "kriged": kriged}
+        found |= {"retrieval": cues, "retrieved": rows.mask, "log_prob": log_prob, "frame": rows["frame"]}
+        # Registering makes the pictures agree, but would take the depth further from the truth.
+        found |= {"from_view": sources.from_view.tensor(), "depth": 1 / inverse_depth[:, 0, 0]}
+        return Warps(pictures, position, shift, sight, weight, inverse_depth), found
 
     def _range_candidates(self, cells: Table, scene: Scene, questions: Questions) -> dict[str, Tensor]:
         assert self.fused is not None
@@ -155,7 +183,7 @@ class Reader(SceneDecoder):
         near = cell_candidates(cells, questions.knows(cells) & facing(cells, target), target, camera, self.fused.lmax)
         found = self._consult(scene, questions, self._splat(cells, scene, questions), self.views)
         sources = replace(found.sources, view_camera=found.sources.view_camera.resized(camera.width, camera.height))
-        both = with_keyframes(near.flatten(0, 1), sources, found.log_prob[:, :-1], found.retrieved.cues)
+        both = with_keyframes(near.flatten(0, 1), sources, found.log_prob[:, :-1], found.cues[..., :CUES])
         return {name: x.unflatten(0, target.shape) for name, x in zip(("cells", "keyframes"), both, strict=True)}
 
     def _splat(self, cells: Table, scene: Scene, questions: Questions) -> Fused:
@@ -174,7 +202,9 @@ class Reader(SceneDecoder):
         )
         rows = rows.map(lambda x: x.where(align(retrieved.mask, x), x.new_zeros(())).flatten(0, 1))
         from_view = PoseTW(from_view.tensor().take_along_dim(retrieved.row[..., None], 2)).where(retrieved.mask)
-        retrieved = Retrieved(*((x * align(retrieved.mask, x)).flatten(0, 1) for x in retrieved))
+        from_view, cues = from_view.reshape(-1, count), (retrieved.cues * retrieved.mask[..., None]).flatten(0, 1)
+        directions = self.retriever.directions(from_view, rows.mask, inverse_depth.mean((2, 3)).flatten())
+        cues = torch.cat([cues, directions], -1)
 
         height, width = like(_size(camera), working_size(scene.keyframes.size("picture")))
         if isinstance(camera, PinholeCamera):
@@ -184,12 +214,11 @@ class Reader(SceneDecoder):
             depth,
             resize(freshness(rows["stale"]), size_of(depth)) * rows.mask[..., None, None],
             cameras_of(rows, scene.camera, size_of(depth)),
-            from_view.reshape(-1, count),
+            from_view,
             camera.resized(width, height),
             confidence,
-            "confidence" in rows.columns,
         )
-        return _Consulted(retrieved, rows, sources, self.retriever(retrieved.cues, retrieved.mask))
+        return _Consulted(rows, sources, cues, self.retriever(cues, rows.mask))
 
 
 def _in_view(scene: Scene, questions: Questions) -> Table:

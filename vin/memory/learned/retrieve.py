@@ -5,17 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vin.geometry import Camera, PoseTW
+from vin.geometry import Camera, PoseTW, TargetCurrentFrame
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.change import freshness
 from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import cameras_of
+from vin.modules.causal_history import causal_history_mask, history_from_trajectory
+from vin.modules.constants import constant
 from vin.modules.filters import resize
 from vin.modules.place_compatibility import PlaceCompatibility
+from vin.modules.qh_directional_history import QhDirectionalHistory
 from vin.modules.table import Table
 
-_FIRST_WEIGHTS = {"overlap": 0.5, "closeness": 2.5, "direction": 1.0, "distance": 1.0}
-CUES = len(_FIRST_WEIGHTS)
+_FIRST_WEIGHTS = (0.5, 2.5, 1.0, 1.0)  # of the cues: overlap, closeness, direction and distance
+CUES, _HISTORY, _WIDTH = len(_FIRST_WEIGHTS), 3, 16
 _PROBES = 48  # points of a view, by which keyframes are chosen
 _HIDDEN = 0.25  # of the depth, at which a keyframe half sees a point behind what it measured
 _SAME_VIEW = 0.004  # radians
@@ -29,11 +32,18 @@ class Retrieved(NamedTuple):
     cues: Tensor  # [..., CUES]
 
 
-class _Cue(nn.Module):
-    """The head of a channel whose score is already worked out."""
+class _CueHead(nn.Module):
+    """Scores keyframes by their cues: a weighted sum, and a small network's correction to it."""
 
-    def forward(self, query: None, scores: Tensor) -> Tensor:
-        return scores[..., 0]
+    def __init__(self, first_weights: tuple[float, ...]) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.tensor(first_weights))
+        self.hidden, self.out = nn.Linear(len(first_weights), _WIDTH), nn.Linear(_WIDTH, 1, bias=False)
+        with torch.no_grad():
+            self.out.weight.mul_(0.01)
+
+    def forward(self, query: object, cues: Tensor) -> Tensor:
+        return cues @ self.weights + self.out(self.hidden(cues / 3).tanh())[..., 0]
 
 
 class Retriever(nn.Module):
@@ -41,14 +51,29 @@ class Retriever(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.compatibility = PlaceCompatibility({name: _Cue() for name in _FIRST_WEIGHTS}, _FIRST_WEIGHTS, 0.0)
+        heads = {"view": _CueHead(_FIRST_WEIGHTS), "history": _CueHead((0.0,) * _HISTORY)}
+        self.compatibility, self.history = PlaceCompatibility(heads, 1.0, 0.0), QhDirectionalHistory()
         nn.init.constant_(self.compatibility.none_logit, -4.0)
 
     def forward(self, cues: Tensor, mask: Tensor) -> Tensor:
-        """Log-probabilities ``[..., K + 1]``, from `Retrieved`'s cues and mask; "none of them" is last."""
-        scores = dict(zip(_FIRST_WEIGHTS, cues.flatten(0, -3).split(1, -1), strict=True))
-        belief = self.compatibility(dict.fromkeys(scores, ()), scores, mask.flatten(0, -2))
-        return belief.log_prob.unflatten(0, mask.shape[:-1])
+        """Log-probabilities ``[N, K + 1]``, with "none of them" last. The ``cues`` are `choose`'s and `directions`'."""
+        scores = dict(zip(self.compatibility.channels, cues.split([CUES, _HISTORY], -1), strict=True))
+        return self.compatibility(dict.fromkeys(scores, ()), scores, mask).log_prob
+
+    def directions(self, keyframe_from_view: PoseTW, mask: Tensor, inverse_depth: Tensor) -> Tensor:
+        """Cues ``[N, K, .]`` on what each keyframe adds to those before it, about the spot that the view looks at.
+
+        They are how new its direction is, how new the view's still was, and how much nearer it stood than they did.
+        """
+        poses, origin = keyframe_from_view.inverse(), PoseTW.identity(len(mask)).to(inverse_depth)
+        spot = (constant((0, 0, 1), inverse_depth) / inverse_depth[:, None])[:, None].expand_as(poses.t)
+        frame = TargetCurrentFrame(PoseTW.from_Rt(origin.R[:, None].expand_as(poses.R), spot))
+        history, earlier = history_from_trajectory(poses), causal_history_mask(mask)
+        seen = self.history(history, earlier, mask, root_pose_world=origin, target_current_frame=frame)
+        novelty = self.history.novelty(seen, torch.stack([poses.t, torch.zeros_like(spot)], 2), frame)
+        radius, usual = ((poses.t - spot).square().sum(-1) + 1e-6).sqrt(), seen.values[..., -3]
+        nearer = (usual - radius) / (usual + radius) * seen.available[..., -3]
+        return torch.cat([(novelty + 1e-4).log() / 2, 6 * nearer[..., None]], -1)
 
     @torch.no_grad()
     def choose(
@@ -68,7 +93,8 @@ class Retriever(nn.Module):
             inverse_depth: ``[B, Q, h, w]``, a first guess at the views'.
         """
         seen, cues = _probe(keyframes, keyframe_from_view, keyframe_camera, inverse_depth, camera)
-        worth = seen * known[..., None] * (cues @ self.compatibility.log_weight.exp().to(cues)).exp()[..., None]
+        logit = self.compatibility({"view": ()}, {"view": cues.flatten(0, 1)}).evidence["view"].view_as(known)
+        worth = seen * (known * logit.to(seen).exp())[..., None]
         # Each point gains by the log of its support, so a poor view of what nothing else shows beats one more good one.
         support, rows, gains = self.compatibility.none_logit.exp().expand_as(worth[:, :, :1]), [], []
         for _ in range(count):

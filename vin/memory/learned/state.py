@@ -13,6 +13,7 @@ from vin.geometry import PoseTW
 from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.belief import SUSPECT, Belief
 from vin.memory.learned.keyframes import Keyframes
+from vin.memory.learned.light import EVIDENCE
 from vin.memory.state import Contents
 from vin.modules.table import Table, align
 
@@ -25,6 +26,7 @@ class Committed:
     correction: PoseTW  # [B], map-from-home: the drift found so far
     belief: Belief
     keyframes: Keyframes
+    light: Tensor  # see `light`
     scale: Tensor | None = None  # see `scale`; the pose is in the user's unit all the same
 
     @classmethod
@@ -32,7 +34,8 @@ class Committed:
         like = cells["size"][:, 0]
         identity = PoseTW.identity(len(like)).to(like)
         scale = torch.zeros_like(like) if "confidence" in keyframes.pages[0] else None
-        return cls(cells, Atlas.empty(like, descriptor), identity, identity, Belief.empty(like), keyframes, scale)
+        atlas, light = Atlas.empty(like, descriptor), like.new_zeros(len(like), *EVIDENCE)
+        return cls(cells, atlas, identity, identity, Belief.empty(like), keyframes, light, scale)
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
@@ -40,7 +43,8 @@ class Committed:
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         belief = Belief(*(stored[name] for name in Belief._fields))
         pose, correction = (PoseTW(stored[name]).where(atlas.places.mask.any(1)) for name in ("pose", "correction"))
-        return cls(stored["cells"], atlas, pose, correction, belief, Keyframes.of(contents), stored.get("scale"))
+        keyframes = Keyframes.of(contents)
+        return cls(stored["cells"], atlas, pose, correction, belief, keyframes, stored["light"], stored.get("scale"))
 
     @cached_property
     def odometry(self) -> PoseTW:
@@ -58,7 +62,7 @@ class Committed:
         tables = {"places": atlas.places, "edges": atlas.edges, "cells": self.cells}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction.tensor()}
         tensors |= {} if self.scale is None else {"scale": self.scale}
-        return {**tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
+        return {"light": self.light, **tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
 
     def where(self, items: Tensor, other: Committed) -> Committed:
         """This for ``items`` ``[B]``, and ``other`` for the rest."""
@@ -73,5 +77,6 @@ class Committed:
             self.correction.where(items, other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
             self.keyframes,  # which are taken for those items alone
-            self.scale,  # likewise
+            self.light,  # likewise
+            self.scale,
         )

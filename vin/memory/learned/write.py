@@ -14,6 +14,7 @@ from vin.memory.learned.candidates import tally
 from vin.memory.learned.change import mark_changes
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
+from vin.memory.learned.light import weigh_light
 from vin.memory.learned.selection import add_keyframes
 from vin.memory.learned.settings import WriteSettings
 from vin.modules.cells import add_rows, merge, view_harmonics, worth
@@ -52,8 +53,13 @@ class Writer(nn.Module):
             self.settings.capacity,
         )
 
-    def forward(self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
-        """Write ``chunk`` into the ``local`` cells; place ``owner`` ``[B]`` gets the new ones."""
+    def forward(
+        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor
+    ) -> tuple[Table, Tensor | float]:
+        """The cells with ``chunk`` written into the ``local`` ones, and what it showed of the light.
+
+        Place ``owner`` ``[B]`` gets the new cells.
+        """
         # Only a blender of pictures makes up for the frames that are left out.
         if self.settings.blender_widths and self.settings.channels and chunk.depth.shape[2] > _FEW_POINTS:
             chunk, map_from_camera = _spaced(chunk, map_from_camera)
@@ -67,7 +73,8 @@ class Writer(nn.Module):
         if self.settings.tallies:
             total = cells["tally"].sum(-1, keepdim=True)
             cells = cells.update(tally=cells["tally"] * (_HEAVIEST / total.clamp_min(_HEAVIEST)))
-        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade)
+        light = weigh_light(listed, found) if self.settings.appearance == "rgb" else 0.0
+        return cells.update(weight=cells["weight"] * fade, precision=cells["precision"] * fade), light
 
     def as_cells(self, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor) -> Table:
         """One cell for each pixel that has depth, frame after frame."""

@@ -15,10 +15,15 @@ from vin.errors import InputError
 from vin.memory import LearnedMemory, Memory, View
 from vin.memory.learned.blend import PictureBlender
 from vin.memory.learned.grids import size_of
+from vin.memory.learned.register import flow_step, with_slopes, without_shading
+from vin.memory.learned.warp import centres
+from vin.modules.filters import sample
 from vin.training.revisit.stages.base import Feed, Stage
 
 _SIDE = 32  # pixels of the working grid; many small windows teach more than a few whole views
-_WHOLE = ("pictures", "log_gain", "retrieval", "retrieved")  # what does not lie on the view's grid
+_ON_GRID = ("cues", "shared", "visible", "fused", "learned", "relit", "spread")
+_OF_VIEW = ("log_gain", "retrieval", "retrieved", "kriged")
+_ALIGNED, _WINDOW, _DAMPING = 0.75, 48, 2e-5  # the share of a view's misalignment that is undone, over so many pixels
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Reads:
 
     def window(self, row: int) -> Reads:
         """A random part of one view, in single precision."""
-        grid, picture = size_of(self.drawn["depth"]), size_of(self.truth)
+        grid, picture = size_of(self.drawn["visible"]), size_of(self.truth)
         stride = picture[0] // grid[0]
         is_aligned = picture == (stride * grid[0], stride * grid[1])
         sides = [min(n, _SIDE) if is_aligned else n for n in grid]
@@ -41,7 +46,8 @@ class Reads:
             rows, columns = slice(scale * top, scale * (top + sides[0])), slice(scale * left, scale * (left + sides[1]))
             return x[row, ..., rows, columns] if is_aligned else x[row]
 
-        drawn = {name: x[row] if name in _WHOLE else cut(x) for name, x in self.drawn.items()}
+        drawn = {name: self.drawn[name][row] for name in _OF_VIEW} | {name: cut(self.drawn[name]) for name in _ON_GRID}
+        drawn["pictures"] = cut(self.drawn["pictures"], stride)
         return Reads(drawn, cut(self.truth, stride), cut(self.revisit, stride))
 
 
@@ -58,12 +64,15 @@ class BlenderStage(Stage):
     Args:
         batches: The batches of walks whose reads are kept.
         views: Windows of those reads in a step.
+        aligned: The sources whose poses are off by a pixel or so. No read can foresee that, and a blur would pay, so
+            their true pictures are moved onto the untrained blender's.
     """
 
     trains = ("reader.blend.*", "reader.retriever.*")
     needs: ClassVar = {"trust_poses": True}
     batches: int = 100
     views: int = 8
+    aligned: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.require_counts("steps", "batches", "views")
@@ -76,10 +85,11 @@ class BlenderStage(Stage):
         with blender_of(memory).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             for batch in feed.batches(self.batches):
                 episode = replace(batch.episode, odom_from_camera=batch.episode.world_from_camera)
-                memory(episode.frames(), episode.queries(batch.after, batch.target))
-                drawn = {name: _stored(name, x) for name, x in seen.pop().items()}
-                truth, revisit = batch.true_appearance.flatten(0, 1).half(), batch.revisit.flatten(0, 1)
-                self.reads.setdefault(batch.source, []).append(Reads(drawn, truth, revisit))
+                view, given = memory(episode.frames(), episode.queries(batch.after, batch.target)).view, seen.pop()
+                drawn = {name: _stored(given[name]) for name in ("pictures", *_ON_GRID, *_OF_VIEW)}
+                truth, revisit = batch.true_appearance.flatten(0, 1), batch.revisit.flatten(0, 1)
+                truth = _moved_onto(truth, view.appearance.flatten(0, 1)) if batch.source in self.aligned else truth
+                self.reads.setdefault(batch.source, []).append(Reads(drawn, _stored(truth), revisit))
 
     def losses(self, memory: Memory, feed: Feed, step: int) -> dict[str, Tensor]:
         assert isinstance(memory, LearnedMemory)
@@ -90,11 +100,22 @@ class BlenderStage(Stage):
         drawn = {name: x.float() if x.is_floating_point() else x for name, x in drawn.items()}
         truth, revisit = torch.stack([x.truth for x in windows]).float(), torch.stack([x.revisit for x in windows])
         log_prob = memory.reader.retriever(drawn["retrieval"], drawn["retrieved"])
-        appearance, uncertainty = blender_of(memory)(drawn, log_prob, size_of(truth))
+        appearance, uncertainty = blender_of(memory)(drawn, log_prob)
         view = View(appearance[:, None], uncertainty=uncertainty[:, None])
         return feed.objective.of_views(source, view, truth[:, None], None, revisit[:, None])
 
 
-def _stored(name: str, values: Tensor) -> Tensor:
-    """In half precision, which is too coarse only for positions."""
-    return values.half() if values.is_floating_point() and name != "position" else values.clone()
+def _moved_onto(truth: Tensor, answer: Tensor) -> Tensor:
+    """``truth`` ``[N, C, H, W]``, shifted smoothly towards where ``answer`` has the same things."""
+    size, wanted = size_of(truth), answer.mean(1, keepdim=True)[:, None]
+    images, pixel = with_slopes(truth.mean(1, keepdim=True)[:, None]), truth.new_tensor(size).flip(0)[:, None, None] / 2
+    flow = torch.zeros_like(images[:, :, 1:])
+    for _ in range(3):
+        seen, slope = sample(images, centres(size, truth) + flow).split([1, 2], 2)
+        misfit = without_shading(wanted - seen)
+        flow = flow + flow_step(misfit, slope, 1 / (1 + (20 * misfit).square()), _WINDOW, _DAMPING) / pixel
+    return sample(truth, centres(size, truth) + _ALIGNED * flow[:, 0], "bicubic").clamp(0, 1)
+
+
+def _stored(values: Tensor) -> Tensor:
+    return values.half() if values.is_floating_point() else values.clone()
