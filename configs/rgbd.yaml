@@ -14,6 +14,7 @@ warm_up:
     steps: 6000
     batches: 230
     views: 8
+    aligned: [hand_held, real, recall, recall_no_depth]
     optimizer: {lr: 0.012}
 
 data:
@@ -57,6 +58,31 @@ data:
       exact_odometry_share: 1.0
       monocular_share: 0.2
     validation_worlds: 0
+  close:  # back along the way out, between its frames
+    world: rooms
+    share: 1
+    batch_size: 2
+    questions: 6
+    earliest: 0.5
+    lookahead: [2, 5]
+    window: 24
+    perceptual_weight: 1.0
+    interleaved: true
+    ranges:
+      frames: 24
+      width: 96
+      height: 72
+      fov_degrees: [40, 70]
+      laps: [0.1, 0.15]
+      step: [0.015, 0.08]
+      turn_degrees: [1, 5]
+      maze_share: 0.0
+      hand_held_share: 1.0
+      pose_error: [0.0, 0.001]
+      depth_reach: [3, 10]
+      exact_odometry_share: 1.0
+      monocular_share: 0.4
+    validation_worlds: 0
   memory_maze:
     path: null
     optional: true
@@ -87,7 +113,7 @@ data:
     validation_share: 0
     validation_recordings: 0
     augment: &real {zoom: 1.0, colour: 0.7, exact_odometry_share: 1.0, depth_noise: [0, 0.005]}
-  recall: &recall  # back along the way out, between its frames
+  recall: &recall  # as `close`
     path: null
     optional: true
     share: 3

@@ -56,6 +56,7 @@ class Worlds(Source):
         validation: The walk for validation and the closing exam, such as noise and laps.
         validation_worlds: How many worlds validate; 0 for none.
         exam_worlds: How many are in the closing exam. By default 40 yards, or 4 of any other world.
+        interleaved: A walk goes out on every other frame, and comes back on those between.
     """
 
     world: Literal["yard", "rooms", "maze", "floor-plan"]
@@ -63,6 +64,7 @@ class Worlds(Source):
     validation: dict[str, Any] = field(default_factory=dict)
     validation_worlds: int = 4
     exam_worlds: int | None = None
+    interleaved: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -65,7 +65,11 @@ class WorldSampler:
                 raise InputError(f"data.{name}.validation: {str(error).removeprefix('--')}") from error
 
     def cast(self, count: int, seed: int, device: torch.device) -> Episode:
-        return self._world.cast(count, seed, self.ranges, stream="training", device=device)
+        walks = self._world.cast(count, seed, self.ranges, stream="training", device=device)
+        if not self.source.interleaved:
+            return walks
+        frames = torch.arange(walks.length, device=device)
+        return walks[:, torch.cat([frames[::2], frames[1::2].flip(0)])]
 
     def task(self, number: int, device: torch.device | str) -> Task:
         return self._world.task(self.walk, number, device)

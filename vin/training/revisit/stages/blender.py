@@ -14,13 +14,13 @@ from torch import Tensor
 from vin.errors import InputError
 from vin.memory import LearnedMemory, Memory, View
 from vin.memory.learned.blend import PictureBlender
-from vin.memory.learned.grids import size_of
+from vin.memory.learned.grids import size_of, strided
 from vin.memory.learned.register import flow_step, with_slopes, without_shading
 from vin.memory.learned.warp import centres
-from vin.modules.filters import sample
+from vin.modules.filters import resize, sample
 from vin.training.revisit.stages.base import Feed, Stage
 
-_SIDE = 32  # pixels of the working grid; many small windows teach more than a few whole views
+_SIDE, _SPOT = 32, 8  # pixels of the working grid; many small windows teach more than a few whole views
 _ON_GRID = ("cues", "shared", "visible", "fused", "learned", "relit", "spread")
 _OF_VIEW = ("log_gain", "retrieval", "retrieved", "kriged")
 _ALIGNED, _WINDOW, _DAMPING = 0.75, 48, 2e-5  # the share of a view's misalignment that is undone, over so many pixels
@@ -34,13 +34,17 @@ class Reads:
     truth: Tensor
     revisit: Tensor
 
-    def window(self, row: int) -> Reads:
-        """A random part of one view, in single precision."""
+    def window(self, weight_of_revisit: float) -> Reads:
+        """A random part of one of the views, which is likelier the more its pixels weigh."""
         grid, picture = size_of(self.drawn["visible"]), size_of(self.truth)
         stride = picture[0] // grid[0]
         is_aligned = picture == (stride * grid[0], stride * grid[1])
         sides = [min(n, _SIDE) if is_aligned else n for n in grid]
-        top, left = (int(torch.randint(n - side + 1, ())) for n, side in zip(grid, sides, strict=True))
+        coarse = resize(self.revisit[:, ::stride, ::stride].float(), strided(grid, _SPOT), "area")
+        spot = (1 + (weight_of_revisit - 1) * coarse).flatten().multinomial(1)
+        row, *centre = map(int, torch.unravel_index(spot, coarse.shape))
+        corner = (_SPOT * at - side // 2 + int(torch.randint(_SPOT, ())) for at, side in zip(centre, sides, strict=True))
+        top, left = (min(max(at, 0), n - side) for at, n, side in zip(corner, grid, sides, strict=True))
 
         def cut(x: Tensor, scale: int = 1) -> Tensor:
             rows, columns = slice(scale * top, scale * (top + sides[0])), slice(scale * left, scale * (left + sides[1]))
@@ -95,7 +99,7 @@ class BlenderStage(Stage):
         assert isinstance(memory, LearnedMemory)
         source = feed.choose(list(self.reads))
         batches = (self.reads[source][n] for n in torch.randint(len(self.reads[source]), (self.views,)))
-        windows = [reads.window(int(torch.randint(len(reads.truth), ()))) for reads in batches]
+        windows = [reads.window(feed.objective.settings.revisit_weight) for reads in batches]
         drawn = {name: torch.stack([x.drawn[name] for x in windows]) for name in windows[0].drawn}
         drawn = {name: x.float() if x.is_floating_point() else x for name, x in drawn.items()}
         truth, revisit = torch.stack([x.truth for x in windows]).float(), torch.stack([x.revisit for x in windows])
