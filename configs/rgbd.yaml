@@ -5,6 +5,8 @@ experiment: revisit
 
 memory:
   class_path: vin.memory.LearnedMemory
+  init_args:
+    blender_widths: [16, 48, 96]
 
 loss:
   sharp: true

@@ -42,7 +42,11 @@ class PictureBlender(nn.Module):
         log_prior = (of_view[..., None, None] + pad((visible + 1e-20).log(), (0, 0, 0, 0, 0, 1))).log_softmax(1)
         steady = torch.stack([log_prob.clamp_min(-12) / 4, 3 * log_gain.mean((2, 3, 4))], -1)
         steady = torch.cat([pad(drawn["retrieval"][..., :RETRIEVAL_CUES], (0, 0, 0, 1)) / 3, steady], -1)
-        cues = [drawn["cues"], steady[..., None, None].expand(-1, -1, -1, *grid), log_prior.clamp_min(-12)[:, :, None] / 4]
+        cues = [
+            drawn["cues"],
+            steady[..., None, None].expand(-1, -1, -1, *grid),
+            log_prior.clamp_min(-12)[:, :, None] / 4,
+        ]
         shared = torch.cat([drawn["shared"], _FIRST_HEED * drawn["learned"]], 1)
         verdict = self.blender(torch.cat(cues, 2), shared, log_prior)
         brightness, undone, vote, shading = verdict.each.split(1, 2)

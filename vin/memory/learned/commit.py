@@ -86,7 +86,9 @@ def commit(
     cells, light = memory.writer(cells, local, chunk, poses, atlas.current)
     keyframes = memory.writer.keep(before.keyframes, atlas, rows.keep(chunk.mask), poses, chunk.camera)
     pose = poses[:, -1] if before.scale is None else track.smoothed[:, -1]
-    return Committed(cells, atlas, pose, correction, belief, keyframes, before.light + light, before.scale).where(items, before)
+    return Committed(cells, atlas, pose, correction, belief, keyframes, before.light + light, before.scale).where(
+        items, before
+    )
 
 
 def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Committed:

@@ -85,12 +85,17 @@ def describe(warps: Warps, fused: Tensor, coverage: Tensor, light: Light, is_col
 
     # Hue is left out, or a few training scenes would be learned by heart.
     mosaic = mosaic[:, 0]
-    tone = torch.cat([mosaic.mean(1, keepdim=True) - 0.5, mosaic.amax(1, keepdim=True) - mosaic.amin(1, keepdim=True)], 1)
+    tone = torch.cat(
+        [mosaic.mean(1, keepdim=True) - 0.5, mosaic.amax(1, keepdim=True) - mosaic.amin(1, keepdim=True)], 1
+    )
     of_spread, unmeasured = (30 * spread).log1p(), 2 * (weight * (1 - measured)).sum(1)
     of_walk = torch.stack([light.lamp, (50 * light.flicker).log1p(), (20 * light.misfit).log1p()], 1)
     whole = torch.cat([torch.cat([of_spread, unmeasured], 1).mean((2, 3)), of_walk], 1)
     shared = [3 * tone, _squashed(30 * (mosaic - smooth(mosaic))), of_spread, shown[:, 0], coverage]
-    shared += [_squashed(20 * torch.cat(_steps(warps.inverse_depth[:, 0].log()), 1)), (weight * crispness).sum(1) / 2 + 2]
+    shared += [
+        _squashed(20 * torch.cat(_steps(warps.inverse_depth[:, 0].log()), 1)),
+        (weight * crispness).sum(1) / 2 + 2,
+    ]
     shared += [x.expand_as(coverage) for x in (pixel_centres[1], radius, (weight * measured).sum(1))]
     shared.append(whole[..., None, None].expand(-1, -1, *size))
     return {"cues": cues, "shared": torch.cat(shared, 1), "log_gain": log_gain, "relit": relit, "spread": spread[:, 0]}

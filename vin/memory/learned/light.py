@@ -56,7 +56,8 @@ def turned_towards(depth: Tensor, cameras: Camera, axis: Tensor) -> Tensor:
     # Inverse depth is linear on a plane. Of a pixel's two slopes, the gentler one does not cross an outline.
     across, down = inverse[..., 1:-1, :].diff(dim=3), inverse[..., 1:-1].diff(dim=2)
     across, down = (
-        a.where(a.abs() < b.abs(), b) for a, b in ((across[..., 1:], across[..., :-1]), (down[:, :, 1:], down[:, :, :-1]))
+        a.where(a.abs() < b.abs(), b)
+        for a, b in ((across[..., 1:], across[..., :-1]), (down[:, :, 1:], down[:, :, :-1]))
     )
     k = cameras.intrinsics[..., None, None]
     column, row = (torch.arange(n, dtype=depth.dtype, device=depth.device) for n in (cameras.width, cameras.height))

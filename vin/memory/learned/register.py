@@ -1,7 +1,7 @@
 """The warped keyframes are brought into register with each other.
 
-Real depth and poses are slightly off, so a plain blend shows each edge twice. The view's depth is smoothed, Gauss-Newton
-steps on the pictures correct it, and a last step gives each keyframe a smooth flow towards the blend.
+Real depth and poses are slightly off, so a plain blend shows each edge twice. The view's depth is smoothed,
+Gauss-Newton steps on the pictures correct it, and a last step gives each keyframe a smooth flow towards the blend.
 """
 
 import torch

@@ -8,6 +8,7 @@ from torch import Tensor
 from vin.memory.learned.change import thumbnails
 from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import Keyframes
+from vin.memory.learned.light import EVIDENCE
 from vin.memory.learned.settings import EncodeSettings
 from vin.memory.migration.poses import upgrade_poses
 from vin.memory.state import MemoryState
@@ -42,6 +43,7 @@ def upgrade_state(state: MemoryState, settings: EncodeSettings) -> MemoryState:
         columns |= _pictures(resize(colour, size), depth, settings)
         columns["frame"] = torch.full_like(snapshots["owner"], UNNUMBERED)
         keyframes = keyframes.put(snapshots.mask.cumsum(1) - 1, Table(columns, snapshots.mask))
+    old["light"] = steps.new_zeros(len(steps), *EVIDENCE).to(depth)
     return replace(state, contents=upgrade_poses({**old, "pending": pending, **keyframes.contents()}))
 
 

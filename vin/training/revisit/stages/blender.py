@@ -43,7 +43,9 @@ class Reads:
         coarse = resize(self.revisit[:, ::stride, ::stride].float(), strided(grid, _SPOT), "area")
         spot = (1 + (weight_of_revisit - 1) * coarse).flatten().multinomial(1)
         row, *centre = map(int, torch.unravel_index(spot, coarse.shape))
-        corner = (_SPOT * at - side // 2 + int(torch.randint(_SPOT, ())) for at, side in zip(centre, sides, strict=True))
+        corner = (
+            _SPOT * at - side // 2 + int(torch.randint(_SPOT, ())) for at, side in zip(centre, sides, strict=True)
+        )
         top, left = (min(max(at, 0), n - side) for at, n, side in zip(corner, grid, sides, strict=True))
 
         def cut(x: Tensor, scale: int = 1) -> Tensor:
