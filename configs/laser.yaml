@@ -13,7 +13,6 @@ memory:
     keyframe_spacing: 3
     chunk: 4
     commit_motion: 0.6
-    closure_overlap: 0.6
 
 # Until the match head's stage, the poses are trusted and as good as a SLAM system's.
 warm_up:

@@ -11,7 +11,6 @@ memory:
     surface_widths: [32, 48, 48, 64]
     matches: 256
     chunk: 6
-    closure_overlap: 0.8
     momentum: true
     follow_curves: true
 

@@ -131,12 +131,9 @@ def test_the_look_ahead_loss_reaches_every_head(yard):
     memory = strips(local_radius=4.0, constant_heads=()).train()
     after = torch.arange(30, 56).expand(2, -1)
     step = memory(yard.frames(), yard.queries(after, after + 8))
-    RevisitLoss("labels")(step.view, yard.appearance[:, 38:], yard.depth[:, 38:]).total.backward(retain_graph=True)
-    trained = {name: weight for name, weight in memory.named_parameters() if weight.requires_grad}
-    unreached = {name for name, weight in trained.items() if weight.grad is None or not weight.grad.any()}
-    assert all(name.startswith(("place_encoder", "closer.compatibility")) for name in unreached), unreached
-    step.losses["recognition"].backward()
-    assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in trained.values())
+    RevisitLoss("labels")(step.view, yard.appearance[:, 38:], yard.depth[:, 38:]).total.backward()
+    trained = {name: weight.grad for name, weight in memory.named_parameters() if weight.requires_grad}
+    assert [name for name, grad in trained.items() if grad is None or not grad.any() or not grad.isfinite().all()] == []
 
 
 @pytest.mark.parametrize("missing", [0.0, math.nan, math.inf])

@@ -18,6 +18,8 @@ class Head(nn.Module):
         self.hidden, self.out = nn.Linear(inputs, width), nn.Linear(width, outputs, bias=False)
         with torch.no_grad():
             self.out.weight.mul_(0.05)
+        for layer in (self.hidden, self.out):
+            layer.requires_grad_(learned)
 
     def forward(self, cues: Tensor) -> Tensor:
         output: Tensor = self.constant

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import affine_grid, grid_sample, normalize
+from torch.nn.functional import affine_grid, grid_sample, normalize, pad
 
 from vin.errors import InputError
 from vin.geometry.solver import full_precision
@@ -81,3 +83,12 @@ def local_mean(images: Tensor, size: int) -> Tensor:
     down, across = (images.new_ones(side, side).triu(-(size // 2)).tril(size // 2) for side in images.shape[-2:])
     with full_precision(images):
         return normalize(down, p=1) @ images @ normalize(across, p=1).T
+
+
+def oriented_gradients(images: Tensor, power: float) -> Tensor:
+    """Each pixel's gradient, to a ``power``, spread over eight directions: ``[N, 8, H, W]``."""
+    padded = pad(images, (1, 1, 1, 1), mode="replicate")
+    dx, dy = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    angle = torch.arange(8, dtype=images.dtype, device=images.device)[:, None, None] * (math.pi / 4)
+    length = (dx.square() + dy.square() + 1e-12).sqrt()
+    return ((dx * angle.cos() + dy * angle.sin()) / length).clamp(min=0).square().square() * length**power

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 
 from vin.modules.place_backbone import Backbone
 from vin.modules.place_compatibility import PlaceBelief, PlaceCompatibility
-from vin.modules.place_encoder import ImageEncoder, nudges, warp
+from vin.modules.place_encoder import ImageEncoder, nudges, oriented_gradients, warp
 from vin.modules.surface import median
 
 _REACH = (2, 5)  # feature cells, of 4 pixels, that a region may move down and across
@@ -159,21 +158,13 @@ def match_mutually(query: Tensor, references: Tensor) -> Tensor:
 
 def gradient_cells(images: Tensor) -> Tensor:
     """Histograms of gradient direction, ``[N, 8, H / 4, W / 4]``."""
-    cells = avg_pool2d(_oriented_gradients(images, 0.5), 6, 4, 1, count_include_pad=False)
+    cells = avg_pool2d(oriented_gradients(images, 0.5), 6, 4, 1, count_include_pad=False)
     return normalize(cells - cells.mean(1, keepdim=True), dim=1, eps=0.02)
 
 
 def local_descriptors(images: Tensor) -> Tensor:
     """At every second pixel, the roots of 3 x 3 histograms of gradient direction: ``[N, h, w, 72]``."""
-    cells = avg_pool2d(avg_pool2d(_oriented_gradients(images, 1.0), 3, 1, 1), 3, 1)
+    cells = avg_pool2d(avg_pool2d(oriented_gradients(images, 1.0), 3, 1, 1), 3, 1)
     roots = unfold(cells, 3, dilation=3, stride=2).mT.sqrt()
     descriptors = normalize(roots - roots.mean(-1, keepdim=True), dim=-1, eps=0.1)
     return descriptors.unflatten(1, ((cells.shape[2] - 7) // 2 + 1, -1))
-
-
-def _oriented_gradients(images: Tensor, power: float) -> Tensor:
-    padded = pad(images, (1, 1, 1, 1), mode="replicate")
-    dx, dy = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-    angle = torch.arange(8, device=images.device)[:, None, None] * (math.pi / 4)
-    length = torch.hypot(dx, dy) + 1e-6
-    return ((dx * angle.cos() + dy * angle.sin()) / length).clamp(min=0) ** 4 * length**power

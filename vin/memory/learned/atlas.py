@@ -1,6 +1,6 @@
 """The tables of places and edges: which part of the map is near by way of the graph, and how the graph moves it.
 
-A place holds an ``anchor`` (map-from-place: the pose of the camera that founded it), its ``descriptors``, and its
+A place holds an ``anchor`` (map-from-place: the pose of the camera that founded it), and its
 ``reach``: the length of the shortest way to it from the current place. An edge holds its ``ends``, their relative
 ``motion`` and its ``information``.
 """
@@ -33,11 +33,11 @@ class Atlas:
     current: Tensor  # [B]
 
     @classmethod
-    def empty(cls, like: Tensor, descriptor: tuple[int, ...]) -> Atlas:
+    def empty(cls, like: Tensor) -> Atlas:
         """For the batch of ``like`` ``[B, ...]``, with one masked row in each table so that any index 0 is safe."""
         zeros, nothing = like.new_zeros, like.new_zeros(len(like), 1, dtype=torch.bool)
         rows = nothing.shape
-        places = {"anchor": zeros(*rows, 12), "descriptors": zeros(*rows, *descriptor), "reach": zeros(rows)}
+        places = {"anchor": zeros(*rows, 12), "reach": zeros(rows)}
         edges = {"ends": zeros(*rows, 2).long(), "motion": zeros(*rows, 12), "information": zeros(*rows, 6, 6)}
         return cls(Table(places, nothing), Table(edges, nothing), zeros(len(like)).long())
 
@@ -48,10 +48,10 @@ class Atlas:
         """The places ``[B, P]`` that are known to line up with the current one."""
         return self.places.mask & (self.places["reach"] <= radius)
 
-    def visit(self, pose: PoseTW, descriptor: Tensor, items: Tensor, reusable: Tensor, spacing: float) -> Atlas:
+    def visit(self, pose: PoseTW, items: Tensor, reusable: Tensor, spacing: float) -> Atlas:
         """Make current, for ``items``, a ``reusable`` place within ``spacing`` of ``pose`` ``[B]``, or a new one."""
         places = self.places.update(position=_locator(self.places["anchor"]).where(reusable[..., None], torch.inf))
-        columns = {"anchor": pose.tensor(), "descriptors": descriptor, "reach": torch.zeros_like(pose.t[:, 0])}
+        columns = {"anchor": pose.tensor(), "reach": torch.zeros_like(pose.t[:, 0])}
         columns["position"] = _locator(pose.tensor())
         admission = admit(places, Table(columns, items).map(lambda x: x[:, None]), spacing)
         stored = Table({name: admission.places[name] for name in self.places.columns}, admission.places.mask)

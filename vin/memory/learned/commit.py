@@ -14,6 +14,8 @@ from vin.memory.learned.depth import commit_depth
 from vin.memory.learned.graph import link_step, position_variance
 from vin.memory.learned.grids import size_of
 from vin.memory.learned.holes import sweep_holes
+from vin.memory.learned.propose import OldMap, Visit
+from vin.memory.learned.recognise import described
 from vin.memory.learned.residuals import observable
 from vin.memory.learned.scale import to_map
 from vin.memory.learned.state import Committed
@@ -27,15 +29,8 @@ if TYPE_CHECKING:
     from vin.memory.learned.memory import LearnedMemory
 
 
-def commit(
-    memory: LearnedMemory,
-    before: Committed,
-    chunk: Chunk,
-    track: Track,
-    items: Tensor,
-    recognition: list[Tensor],
-) -> Committed:
-    """For ``items`` ``[B]``. In training, the place head's loss is added to ``recognition``."""
+def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track, items: Tensor) -> Committed:
+    """For ``items`` ``[B]``."""
     rows = track.rows
     if track.acquittal is not None:
         passed = items & before.belief.is_on_trial() & ~track.belief.is_on_trial() & ~track.belief.drifts()
@@ -56,12 +51,8 @@ def commit(
     # After a kidnap only the last frame is written: it starts a new stretch, which a closure will join up.
     is_last = torch.arange(chunk.mask.shape[1], device=items.device) == chunk.mask.shape[1] - 1
     chunk = chunk.keep(items[:, None] & (is_last | ~lost[:, None]))
-    last = chunk.image(-1)
-    descriptor = memory.place_encoder(last.depth, last.normal, last.features)
-    if memory.training and memory.recognise:
-        recognition.append(memory.closer.recognition_loss(before.atlas, descriptor, poses[:, -1], items))
     reusable = before.atlas.near(memory.local_radius) & ~lost[:, None]
-    atlas = before.atlas.visit(poses[:, -1], descriptor, items, reusable, memory.place_spacing)
+    atlas = before.atlas.visit(poses[:, -1], items, reusable, memory.place_spacing)
     moved = items & before.atlas.places.mask.any(1) & (atlas.current != before.atlas.current)
     if moved.any():
         axes = constant(observable(chunk.camera), belief.steps)
@@ -70,8 +61,8 @@ def commit(
 
     correction = before.correction
     if not memory.trust_poses:
-        old = measured_cells(cells, memory.measured_at)
-        closed = memory.closer(atlas, old, chunk.warped(belief.warp), poses, descriptor, memory.tracker.matcher, belief)
+        old = OldMap(atlas, measured_cells(cells, memory.measured_at), before.keyframes, before.descriptors)
+        closed = memory.closer(old, Visit(chunk.warped(belief.warp), rows, poses, belief), memory.tracker.matcher)
         if closed is not None:
             bent = PoseTW(closed.places["anchor"]) @ PoseTW(atlas.places["anchor"]).inverse()
             cells, atlas, poses = move(cells, bent), closed, bent.take(closed.current[:, None]) @ poses
@@ -86,9 +77,12 @@ def commit(
     cells, light = memory.writer(cells, local, chunk, poses, atlas.current)
     keyframes = memory.writer.keep(before.keyframes, atlas, rows.keep(chunk.mask), poses, chunk.camera)
     pose = poses[:, -1] if before.scale is None else track.smoothed[:, -1]
-    return Committed(cells, atlas, pose, correction, belief, keyframes, before.light + light, before.scale).where(
-        items, before
+    wanted = items & (memory.closer.settings.recognise and not memory.trust_poses)
+    descriptors = described(memory.closer.encoder, keyframes, before.descriptors, chunk.camera, wanted)
+    after = Committed(
+        cells, atlas, pose, correction, belief, keyframes, descriptors, before.light + light, before.scale
     )
+    return after.where(items, before)
 
 
 def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Committed:

@@ -63,7 +63,9 @@ def bend(atlas: Atlas, closed: Atlas, place: Tensor, correction: PoseTW, items: 
     reach, anchors = atlas.places["reach"], PoseTW(atlas.places["anchor"])
     adrift = (take_rows(reach, place) >= UNCONNECTED)[:, None] & (reach < UNCONNECTED)
     carried = adrift if radius is None else adrift | (reach < radius) & items[:, None]
-    moved, accepted = (correction[:, None] @ anchors).where(carried, anchors).tensor(), items
+    # The first place holds the map's frame, so where it would be carried, the other side comes to it.
+    stays = correction.inverse().where(adrift[:, 0])[:, None]
+    moved, accepted = (stays @ (correction[:, None] @ anchors).where(carried, anchors)).tensor(), items
     if radius is None:
         fixed = torch.arange(moved.shape[1], device=place.device) == place[:, None]
         solution = optimise_pose_graph(moved, closed.graph(), fixed=fixed, iterations=10, active=items)

@@ -3,8 +3,8 @@
 =========  ========================================================================================  ==================
 Encode     A frame becomes pictures, and points with features. Missing depth comes from a sweep.     `encode`, `depth`
 Track      One solver finds six degrees of freedom from surface, appearance and odometry.            `track`
-Recognise  At a commit, stored places are scored against the frame.                                  `recognise`
-Align      A return is aligned and verified, and bends the pose graph.                               `align`, `graph`
+Recognise  At a commit, stored keyframes are scored against the frames.                              `recognise`
+Align      Soft matches give a start, the solver refines it, and a verifier weighs the new edge.     `close`
 Write      Points fuse into cells, rays erase, and new views are kept as keyframes.                  `write`
 Retrieve   Keyframes are scored for a question.                                                      `retrieve`
 Read       The cells are splatted, the keyframes are warped, and one network blends them.            `read`
@@ -24,11 +24,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from vin.errors import InputError
 from vin.geometry import PoseTW, rigid
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, checked_call
 from vin.memory.learned.answers import Answers
 from vin.memory.learned.chunk import Chunk
+from vin.memory.learned.close import Closer
 from vin.memory.learned.commit import commit
 from vin.memory.learned.depth import Depths, keyframe_depths
 from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_matrix
@@ -37,7 +39,8 @@ from vin.memory.learned.handover import take_over
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Reader
-from vin.memory.learned.recognise import Closer
+from vin.memory.learned.recognise import described
+from vin.memory.learned.resume import begun, find_origin, resumed, resumed_at, visit_contents
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.settings import (
     ClosureSettings,
@@ -55,13 +58,10 @@ from vin.memory.learned.write import Writer
 from vin.memory.migration.states import upgrade_state
 from vin.memory.records import Frames, Queries
 from vin.memory.state import MemoryState
-from vin.modules.encoder import FeatureEncoder, PlaceEncoder
+from vin.modules.encoder import FeatureEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
-
-_DESCRIPTOR, _VARIANTS = 12, 1
-_RECOGNITION_WEIGHT = 0.01
 
 
 class LearnedMemory(Memory):
@@ -93,12 +93,10 @@ class LearnedMemory(Memory):
             need a verified closure first.
         matches: The most cells that a frame is aligned with.
         constant_heads: Those of `HEADS` that are trained constants in place of networks.
-        recognise: Let the place head propose closures.
-        gauge_start: Start closures from the two-view gauge.
+        recognise: Let the place head propose closures. Otherwise they are tried only where the poses suggest one.
+        gauge_start: Start those from the two-view gauge, and not from the keyframe's own pose.
         pose_graph: Spread a closure over the graph. Otherwise only the nearest places move.
         erase: Let rays remove what they pass through.
-        closure_overlap: The share of a view that the old map must explain for a closure. With more, closures come later
-            and are more exact, and some never come.
         surface_widths: The channels at each scale of the network that mends noisy depth; by default there is none.
         momentum: Expect each step to be like the one before, as far as the walk has been smooth.
         follow_curves: In strips and scans, trust the curvature: carry normals along it, and pool it over a few columns.
@@ -142,7 +140,6 @@ class LearnedMemory(Memory):
         gauge_start: bool = True,
         pose_graph: bool = True,
         erase: bool = True,
-        closure_overlap: float = 0.4,
         surface_widths: Sequence[int] = (),
         momentum: bool = False,
         follow_curves: bool = False,
@@ -153,11 +150,10 @@ class LearnedMemory(Memory):
         # Trusted poses need no fresh map to track against, and no closure to line up with an old one.
         self.commit_motion, self.local_radius = (math.inf,) * 2 if trust_poses else (commit_motion, local_radius)
         self.place_spacing = place_spacing
-        self.recognise, self.needs_odometry = recognise, trust_poses
+        self.needs_odometry = trust_poses
         self.encoding = encoding = EncodeSettings.of(settings)
         self.measured_at, inputs = encoding.measured_at, channels + (4 if encoding.keeps_appearance else 1)
         self.encoder = FeatureEncoder(inputs, features, encoding.keeps_appearance) if encoder is None else encoder
-        self.place_encoder = PlaceEncoder(encoding.stored, _DESCRIPTOR)
         self.tracker, self.closer = Tracker(TrackSettings.of(settings)), Closer(ClosureSettings.of(settings))
         self.step_edge = Head(3, 2, self.closer.settings.learns("edge"))
         self.writer, self.reader = Writer(WriteSettings.of(settings)), Reader(ReadSettings.of(settings))
@@ -173,27 +169,28 @@ class LearnedMemory(Memory):
             return self._trusting().run(frames, queries, state)
         state = upgrade_state(state, self.encoding)
         home = find_home(frames, state)
-        arriving = self.encode(frames, home, state)
+        origin, visit = find_origin(frames, state, home), resumed_at(state)
+        arriving = self.encode(frames, origin, state)
         with full_precision(home):
             committed, pending = self._open(state, arriving)
             previous, settings = state.contents.get("previous"), self.tracker.settings
             assert not isinstance(previous, Table)
             if arriving.rows and not self.trust_poses and are_measured(arriving, settings, frames.has_odometry):
-                last = _latest(committed.odometry, pending)
+                last = committed.latest_odometry(pending)
                 arriving, previous = measure_steps(
                     arriving, state.camera, previous, last, settings, frames.has_odometry
                 )
             anchor, started = committed.odometry.tensor(), state.frames_seen > 0
-            schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, sweeps)
+            schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, visit, sweeps)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
-            answers, reported, tracked = Answers(queries, self.encode, self.writer, self.reader, self.decoder), [], []
-            recognition: list[Tensor] = []
+            answers = Answers(queries, self.encode, self.writer, self.reader, self.decoder, visit > 0)
+            reported, tracked = [], []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
                 commits = index < schedule.chunks - 1
                 chunk = Chunk.of(rows, state.camera, self.measured_at)
-                track = self._track(committed, chunk, rows, frames, commits)
+                track = self._track(committed, chunk, rows, frames, commits, visit)
                 rows = track.rows
                 tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
                 reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
@@ -203,18 +200,36 @@ class LearnedMemory(Memory):
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
                 if commits:
-                    committed = commit(self, committed, chunk, track, index < schedule.last_chunk, recognition)
+                    committed = commit(self, committed, chunk, track, index < schedule.last_chunk)
             path = PoseTW.cat(reported, 1).take(schedule.moments).matrix().double()
             poses = rigid.as_pose(home_matrix(home)[:, None] @ path).to(home.dtype)
 
         view, context = answers.decode(state)
-        losses = {"recognition": _RECOGNITION_WEIGHT * torch.stack(recognition).mean()} if recognition else {}
-        contents = {**committed.contents(), "pending": pending.compact(1), "home": home}
+        contents = {**committed.contents(), "pending": pending.compact(1), "home": home} | visit_contents(state, origin)
         contents |= {} if previous is None else {"previous": previous}
         is_tracked = torch.cat(tracked, 1).gather(1, schedule.moments[:, 1:])
-        return Step(
-            view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], losses, is_tracked, context
-        )
+        return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], {}, is_tracked, context)
+
+    def resume(self, state: MemoryState, items: Tensor | Sequence[int] | None = None) -> MemoryState:
+        """``state``, for a new visit: the next frame may be anywhere, and its odometry starts anew.
+
+        ``step.tracked`` is 0 until the memory has recognised the old map and joined the new frames to it. From then on
+        poses are in the first visit's frame. ``items`` are indices or a ``[B]`` mask; by default all.
+        """
+        if self.trust_poses:
+            raise InputError("trust_poses: a new visit must be tracked to be joined; load the memory with it false")
+        if "scale" in state.contents:
+            raise InputError("state: it began without depth, and such frames are not tracked; start a new state")
+        if not state.contents:
+            return state
+        state = upgrade_state(state, self.encoding)
+        chosen, committed = state.frames_seen > state.reset(items).frames_seen, Committed.of(state.contents)
+        pending = state.contents["pending"]
+        assert isinstance(pending, Table)
+        camera = state.camera.resized(*pending["depth"].shape[:1:-1])
+        with full_precision(state.pose.t):
+            descriptors = described(self.closer.encoder, committed.keyframes, committed.descriptors, camera, chosen)
+        return resumed(replace(state, contents={**state.contents, "descriptors": descriptors}), chosen)
 
     def map_points(self, state: MemoryState, dense: bool = False) -> MapPoints:
         """The committed cells or, if ``dense``, the keyframes' pixels; in the frame of the state's pose."""
@@ -259,10 +274,12 @@ class LearnedMemory(Memory):
             chunk = Chunk.of(pending, state.camera, self.measured_at)
             cells = self.writer.as_cells(chunk, PoseTW(pending["pose"]), state.frames_seen)
             cells = cells.map(lambda x: torch.zeros_like(x[:, :1]))
-            committed = Committed.empty(cells, (_VARIANTS, _DESCRIPTOR), Keyframes.empty(pending))
+            committed = Committed.empty(cells, Keyframes.empty(pending))
         return replace(committed, cells=self.writer.adopt(committed.cells)), pending
 
-    def _track(self, committed: Committed, chunk: Chunk, rows: Table, frames: Frames, commits: bool) -> Track:
+    def _track(
+        self, committed: Committed, chunk: Chunk, rows: Table, frames: Frames, commits: bool, visit: Tensor
+    ) -> Track:
         if frames.mask.shape[1] == 0 or rows.rows == 0:
             return Track.as_given(rows, committed.belief)
         carried = (committed.correction[:, None] @ PoseTW(rows["odometry"])).tensor()
@@ -270,10 +287,5 @@ class LearnedMemory(Memory):
         if self.trust_poses:
             return Track.as_given(rows, committed.belief)
         track: Track = self.tracker(committed, chunk, rows, frames.has_odometry, commits)
-        return track
-
-
-def _latest(committed: PoseTW, pending: Table) -> PoseTW:
-    """The odometry of the last frame before a call. Pending frames fill their table from the left."""
-    path = PoseTW.cat([committed[:, None], PoseTW(pending["odometry"])], 1)
-    return path.take(pending.mask.sum(1, keepdim=True))[:, 0]
+        begins = (visit > 0) & (rows["frame"][:, -1] == visit) & rows.mask[:, -1]
+        return begun(track, rows, committed.belief, begins) if begins.any() else track

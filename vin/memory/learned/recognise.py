@@ -1,145 +1,110 @@
-"""Recognise: a return is proposed, aligned and verified, and then bends the pose graph."""
+"""Recognise: stored keyframes are scored against a chunk's frames, with "none of them" as an outcome."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
-from vin.geometry import PoseTW, rigid
-from vin.memory.learned.align import Alignment, align, two_view_start
-from vin.memory.learned.associate import associate, shortlist, support
-from vin.memory.learned.atlas import UNCONNECTED, Atlas
-from vin.memory.learned.belief import Belief
-from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.drift import REACHABLE
-from vin.memory.learned.graph import bend, edge_covariance
-from vin.memory.learned.residuals import Matcher
-from vin.memory.learned.search import extent
-from vin.memory.learned.settings import ClosureSettings
-from vin.modules.head import Head
+from vin.geometry import Camera, PoseTW
+from vin.memory.learned.grids import at_most, resize_depth, size_of
+from vin.memory.learned.keyframes import Keyframes, cameras_of
 from vin.modules.place_compatibility import PlaceCompatibility
-from vin.modules.table import Table
-from vin.modules.two_view_gauge import TwoViewGauge
+from vin.modules.place_features import CHANNELS, DESCRIPTOR, Described, PlaceEncoder
+from vin.modules.place_store import place_distance
+from vin.modules.table import Table, take_rows
 
-_ADRIFT_METRES = 3.0
-_WORTH_A_TRY = 0.32  # the share of the last frame's view that old cells seem to explain
-_MOST_CONFLICT = 0.12  # of the old cells in view: seen through, or of another look
-_CONFLICT_PER_WARP = 15.0  # more is usual where frames never fit the map well
-_LEAST_OBSERVABILITY = 0.04  # the share of matches that hold the weakest direction
-
-
-class _Proposals(NamedTuple):
-    """Two for each item, ``[B, 2]``: the old cells in view are about where they seem, or this is a recognised place."""
-
-    wanted: Tensor
-    place: Tensor
-    start: Tensor  # [B, 2, 4, 4], for the last frame
-    probability: Tensor
+_GRID, _AT_ONCE = 1024, 32  # the points of a frame, and the frames in a batch
+_CONSIDERED = 64  # keyframes
+_SAME_VIEW, _METRES_PER_RADIAN = 0.25, 1.5
+_SPREAD, _SPREAD_PER_METRE = 1.0, 0.05  # metres by which a place may be off, and more for each along the graph
+_NEGLIGIBLE = 1e-4  # of the likeliest pair's probability
 
 
-class Closer(nn.Module):
-    def __init__(self, settings: ClosureSettings) -> None:
-        super().__init__()
-        self.settings = settings
-        self.compatibility = PlaceCompatibility(weight=8.0, threshold=0.7)
-        self.gauge = TwoViewGauge("cauchy", iterations=3) if settings.gauge_start else None
-        self.edge = Head(4, 2, settings.learns("edge"))
+class Candidates(NamedTuple):
+    """Pairs ``[B, K]`` of a frame and a keyframe that may show the same place, best first."""
 
-    def recognition_loss(self, atlas: Atlas, descriptor: Tensor, pose: PoseTW, items: Tensor) -> Tensor:
-        """Teach the place head, from the memory's own tracking, which stored places a frame is at."""
-        places = atlas.places
-        apart = rigid.between(PoseTW(places["anchor"]).matrix(), pose[:, None].matrix()).detach()
-        apart = apart[..., 3:].norm(dim=-1) + 2 * apart[..., :3].norm(dim=-1)
-        near = places.mask & (apart < 1.3) & (places["reach"] < UNCONNECTED)
-        judged = near | places.mask & (apart > 2.2) & (places["reach"] < UNCONNECTED)
-        log_prob = self.compatibility(descriptor, places["descriptors"], judged).log_prob
-        right = torch.cat([near, ~near.any(1, keepdim=True)], 1)
-        return -(log_prob.masked_fill(~right, -torch.inf).logsumexp(1) * items).mean()
+    frame: Tensor
+    keyframe: Tensor
+    log_prob: Tensor
+    mask: Tensor
+    recognised: Tensor  # the probability that the pair's frame shows any of the places
 
-    def forward(
-        self,
-        atlas: Atlas,
-        cells: Table,
-        chunk: Chunk,
-        poses: PoseTW,
-        descriptor: Tensor,
-        matcher: Matcher,
-        belief: Belief,
-    ) -> Atlas | None:
-        """The atlas after closing a loop at the last frame of ``chunk``, or None if no item closes one."""
-        settings = self.settings
-        foreign = atlas.places.mask & (atlas.places["reach"] > settings.local_radius) & chunk.mask[:, -1:]
-        if not foreign.any():
-            return None
-        with torch.no_grad():
-            proposed = self._propose(atlas, cells, foreign, chunk, poses, descriptor)
-            item, kind = proposed.wanted.nonzero(as_tuple=True)
-            if len(item) == 0:
-                return None
-            around = torch.stack([atlas.distances(x) for x in proposed.place.unbind(1)], 1) < settings.local_radius
-            eligible = (around & foreign[:, None])[item, kind]
-        old, believed = cells.map(lambda x: x[item]), Belief(*(x[item] for x in belief))
-        old, frames, start = old.keep(eligible.gather(1, old["owner"])), chunk[item, :], proposed.start[item, kind]
-        if self.gauge is not None:
-            start = two_view_start(self.gauge, old, frames[:, -1:], start, believed.axis)
-        fit = align(matcher, old, frames, poses[item].matrix(), start, believed, settings.matches, atlas.places.rows)
 
-        overlap, conflict, observability = fit.quality.unbind(-1)
-        verified = (
-            (overlap > settings.closure_overlap)
-            & (conflict < _MOST_CONFLICT + _CONFLICT_PER_WARP * believed.warp)
-            & (observability > _LEAST_OBSERVABILITY)
-        )
-        score = overlap.new_zeros(proposed.wanted.shape).index_put((item, kind), overlap * verified)
-        row = item.new_zeros(score.shape).index_put((item, kind), torch.arange(len(item), device=item.device))
-        best, kind = score.max(1, keepdim=True)
-        if not (best > 0).any():
-            return None
-        fit = Alignment(*(x[row.gather(1, kind)[:, 0]] for x in fit))
-        return self._close(atlas, fit, proposed.probability.gather(1, kind), poses[:, -1], best[:, 0] > 0, belief)
+def describe(encoder: PlaceEncoder, rows: Table, camera: Camera) -> Described:
+    """Pending frames or keyframes ``[1, N]``, given any ``camera`` on the grid of their intrinsics."""
+    picture, depth = rows["picture"][0], rows["picture_depth"].detach()
+    size = at_most(max(size_of(picture), size_of(depth)), _GRID)
+    points = cameras_of(rows, camera, size).unproject(resize_depth(depth, size))[0]
+    return encoder(picture, rows["grey"].transpose(0, 1) if "grey" in rows.columns else None, points)
 
-    def _propose(
-        self, atlas: Atlas, cells: Table, foreign: Tensor, chunk: Chunk, poses: PoseTW, descriptor: Tensor
-    ) -> _Proposals:
-        places, last, here = atlas.places, chunk[:, -1:], poses[:, -1:]
-        listed = shortlist(cells.keep(foreign.gather(1, cells["owner"])), last, here, self.settings.matches)
-        found = associate(listed, last, here, slack=0.15)
-        overlap = support(found, last)[:, 0]
-        votes = torch.zeros_like(places["reach"])
-        votes.scatter_add_(1, cells["owner"].gather(1, listed.row[:, 0]), found.agreement[:, 0])
 
-        apart = (PoseTW(places["anchor"]).t - here.t).norm(dim=-1)
-        votes = (votes + 1e-3 / (1 + apart)) * foreign
-        # Just after losing track, the stretch before is worth a try even if nothing seems to overlap.
-        adrift = (foreign & (places["reach"] >= UNCONNECTED) & (apart < _ADRIFT_METRES)).any(1)
+def keyframes_at(keyframes: Keyframes, item: Tensor, row: Tensor) -> Table:
+    """The listed keyframes ``[N]`` of any items, as one item ``[1, N]``."""
+    spots = list(zip(item.tolist(), row.tolist(), strict=True))
+    images = {name: keyframes.images(name, spots)[None] for name in keyframes.pages[0]}
+    return keyframes.table.map(lambda x: x[item, row][None]).update(**images)
 
-        recognised, probability = atlas.current, torch.zeros_like(overlap)
-        if self.settings.recognise:
-            spread = 1 + 0.05 * places["reach"]
-            scored = self.compatibility(descriptor, places["descriptors"], foreign, -0.5 * (apart / spread).square())
-            probability, recognised = scored.prob[:, :-1].max(1)
-        return _Proposals(
-            torch.stack([adrift | (overlap > min(_WORTH_A_TRY, self.settings.closure_overlap)), probability > 0.3], 1),
-            torch.stack([votes.argmax(1), recognised], 1),
-            PoseTW.cat([here, atlas.map_from_place(recognised)[:, None]], 1).matrix(),
-            torch.stack([overlap, probability], 1),
-        )
 
-    def _close(
-        self, atlas: Atlas, fit: Alignment, probability: Tensor, pose: PoseTW, items: Tensor, belief: Belief
-    ) -> Atlas:
-        """Poses that have not drifted so far are joined as they lie, unless the closure asks for much."""
-        here, place = atlas.map_from_place(atlas.current), fit.place.where(items, atlas.current)
-        asked = extent(rigid.between(pose.matrix(), fit.correction @ pose.matrix()))
-        correction = rigid.as_pose(fit.correction).where(belief.drifts() | (asked >= REACHABLE))
-        to_camera = rigid.adjoint((pose.inverse() @ here).matrix().detach())
-        information = to_camera.mT @ fit.information.detach() @ to_camera
-        floor = edge_covariance(self.edge(torch.cat([fit.quality, probability], 1))) / probability[..., None].clamp_min(
-            0.3
-        )
-        information = torch.linalg.solve_ex(torch.eye(6, device=place.device) + information @ floor, information).result
-        closed = atlas.link(place, atlas.map_from_place(place).inverse() @ correction @ here, information, items)
-        radius = None if self.settings.pose_graph else self.settings.local_radius / 2
-        return bend(atlas, closed, place, correction, items, radius)
+def no_descriptors(keyframes: Table) -> Table:
+    """An empty table of what `described` keeps."""
+    frame = keyframes["frame"][:, :1]
+    descriptors = keyframes["pose"].new_zeros(*frame.shape, len(CHANNELS), DESCRIPTOR)
+    return Table({"frame": 0 * frame, "descriptors": descriptors}, torch.zeros_like(frame, dtype=torch.bool))
+
+
+def described(encoder: PlaceEncoder, keyframes: Keyframes, known: Table, camera: Camera, items: Tensor) -> Table:
+    """The keyframes' descriptors, row for row. Those of ``items`` that are not ``known`` yet are made now."""
+    table, known = keyframes.table, known.pad(keyframes.table.rows)
+    known = known.keep(table.mask & (known["frame"] == table["frame"]))
+    missing = table.mask & ~known.mask & items[:, None]
+    if not missing.any():
+        return known
+    item, row = missing.nonzero(as_tuple=True)
+    parts = zip(item.split(_AT_ONCE), row.split(_AT_ONCE), strict=True)
+    new = torch.cat([describe(encoder, keyframes_at(keyframes, *part), camera).descriptors for part in parts])
+    descriptors = known["descriptors"].index_put((item, row), new.to(known["descriptors"]))
+    return Table({"frame": table["frame"], "descriptors": descriptors}, known.mask | missing)
+
+
+def by_channel(descriptors: Tensor, stored: Table) -> Mapping[str, Tensor]:
+    """``[B, N, channels, D]`` for `PlaceCompatibility`, less what the ``stored`` ones have in common."""
+    exists = stored.mask[..., None, None]
+    common = stored["descriptors"].where(exists, 0).sum(1, keepdim=True) / (exists.sum(1, keepdim=True) + 4)
+    return dict(zip(CHANNELS, (descriptors - common).unbind(2), strict=True))
+
+
+def navigation_prior(frames: PoseTW, keyframes: PoseTW, reach: Tensor) -> Tensor:
+    """``[B, Q, N]``: keyframes are expected near where they seem, the more so the shorter their ``reach``."""
+    apart = (frames.t[:, :, None] - keyframes.t[:, None]).detach().norm(dim=-1)
+    return -0.5 * (apart / (_SPREAD + _SPREAD_PER_METRE * reach[:, None])).square()
+
+
+def recognise(
+    compatibility: PlaceCompatibility, frames: Table, stored: Table, eligible: Tensor, prior: Tensor, count: int
+) -> Candidates:
+    """The ``count`` likeliest pairs, whose keyframes are ``eligible`` ``[B, N]`` and no two of them alike.
+
+    Args:
+        frames: Their ``descriptors``.
+        stored: The keyframes' ``descriptors`` and ``pose``.
+    """
+    queries, places = (by_channel(x["descriptors"], stored) for x in (frames, stored))
+    log_prob = compatibility(queries, places, eligible, prior).log_prob
+    recognised, log_prob = -log_prob[..., -1].expm1(), log_prob[..., :-1]
+    best, frame = log_prob.masked_fill(~frames.mask[..., None], -torch.inf).max(1)
+    best, keyframe = best.topk(min(_CONSIDERED, stored.rows))
+    listed = Table({"pose": take_rows(stored["pose"], keyframe)}, best.exp() > _NEGLIGIBLE * best[:, :1].exp())
+    shadowed = (place_distance(listed, listed, _METRES_PER_RADIAN) < _SAME_VIEW).triu(1)
+    # Greedy suppression is the fixed point of this step, and its first few rounds settle nearly all.
+    kept = listed.mask
+    for _ in range(6):
+        kept = listed.mask & ~(shadowed & kept[..., None]).any(1)
+    order = pad(kept, (0, count)).argsort(dim=1, descending=True, stable=True)[:, :count]
+    kept, order = pad(kept, (0, count)).gather(1, order), order.clamp_max(kept.shape[1] - 1)
+    keyframe = keyframe.gather(1, order)
+    frame = frame.gather(1, keyframe)
+    return Candidates(frame, keyframe, best.gather(1, order).where(kept, -30.0), kept, recognised.gather(1, frame))

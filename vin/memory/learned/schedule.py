@@ -18,6 +18,7 @@ class Schedule:
     Args:
         anchor: ``[B, 12]``, the odometry's pose at the last commit.
         started: ``[B]``, whether there was one.
+        resumed_at: ``[B]``, the number of a frame that begins a new visit. It too is committed alone.
         ramp: Commit frames 1, 2, 4 and so on too, until they are ``length`` apart.
     """
 
@@ -29,12 +30,15 @@ class Schedule:
         started: Tensor,
         length: int,
         motion: float,
+        resumed_at: Tensor,
         ramp: bool = False,
     ) -> None:
         self._frames = frames = pending.append(arriving)
         exists, device = frames.mask.cpu().numpy(), anchor.device
         path = frames["odometry"].detach().cpu().numpy()
         lengths = np.minimum(length, frames["frame"].cpu().numpy() / 2) if ramp else np.full(exists.shape, length)
+        ahead = (resumed_at[:, None] - frames["frame"]).cpu().numpy()
+        lengths = np.where((ahead == 0) | (ahead == 1) & arriving.mask.any(1, keepdim=True).cpu().numpy(), 0, lengths)
         commits = _find_commits(path, exists, anchor.detach().cpu().numpy(), started.cpu().numpy(), lengths, motion)
         chunk = commits.cumsum(1) - commits
         self.chunks = int(commits.sum(1).max()) + 1

@@ -76,7 +76,6 @@ class ClosureSettings(TrackSettings):
     recognise: bool
     gauge_start: bool
     pose_graph: bool
-    closure_overlap: float
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,6 @@ def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("encoder", "decoder"):
         if not isinstance(settings[name], nn.Module | None):
             raise InputError(f"{name}: got a {type(settings[name]).__name__}; it needs a torch.nn.Module, or None")
-    if not 0 <= settings["closure_overlap"] < 1:
-        raise InputError(f"closure_overlap: got {settings['closure_overlap']}; it needs a share, in [0, 1)")
     check_basis(settings["lmax"], "component")
     blends_ranges = settings["appearance"] == "none" and bool(settings["blender_widths"])
     return settings | {"tallies": blends_ranges or getattr(settings["decoder"], "tallies", False)}

@@ -14,6 +14,7 @@ from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.belief import SUSPECT, Belief
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.light import EVIDENCE
+from vin.memory.learned.recognise import no_descriptors
 from vin.memory.state import Contents
 from vin.modules.table import Table, align
 
@@ -26,16 +27,19 @@ class Committed:
     correction: PoseTW  # [B], map-from-home: the drift found so far
     belief: Belief
     keyframes: Keyframes
+    descriptors: Table  # of the keyframes; see `recognise`
     light: Tensor  # see `light`
     scale: Tensor | None = None  # see `scale`; the pose is in the user's unit all the same
 
     @classmethod
-    def empty(cls, cells: Table, descriptor: tuple[int, ...], keyframes: Keyframes) -> Committed:
+    def empty(cls, cells: Table, keyframes: Keyframes) -> Committed:
         like = cells["size"][:, 0]
         identity = PoseTW.identity(len(like)).to(like)
         scale = torch.zeros_like(like) if "confidence" in keyframes.pages[0] else None
-        atlas, light = Atlas.empty(like, descriptor), like.new_zeros(len(like), *EVIDENCE)
-        return cls(cells, atlas, identity, identity, Belief.empty(like), keyframes, light, scale)
+        descriptors, light = no_descriptors(keyframes.table), like.new_zeros(len(like), *EVIDENCE)
+        return cls(
+            cells, Atlas.empty(like), identity, identity, Belief.empty(like), keyframes, descriptors, light, scale
+        )
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
@@ -43,13 +47,18 @@ class Committed:
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         belief = Belief(*(stored[name] for name in Belief._fields))
         pose, correction = (PoseTW(stored[name]).where(atlas.places.mask.any(1)) for name in ("pose", "correction"))
-        keyframes = Keyframes.of(contents)
-        return cls(stored["cells"], atlas, pose, correction, belief, keyframes, stored["light"], stored.get("scale"))
+        rest = Keyframes.of(contents), stored["descriptors"], stored["light"], stored.get("scale")
+        return cls(stored["cells"], atlas, pose, correction, belief, *rest)
 
     @cached_property
     def odometry(self) -> PoseTW:
         """Where the odometry put the committed frame, ``[B]``."""
         return self.correction.inverse() @ self.pose
+
+    def latest_odometry(self, pending: Table) -> PoseTW:
+        """That of the last frame before a call. Pending frames fill their table from the left."""
+        path = PoseTW.cat([self.odometry[:, None], PoseTW(pending["odometry"])], 1)
+        return path.take(pending.mask.sum(1, keepdim=True))[:, 0]
 
     @property
     def reported(self) -> PoseTW:
@@ -59,7 +68,7 @@ class Committed:
     def contents(self) -> Contents:
         """What a state keeps."""
         atlas = self.atlas
-        tables = {"places": atlas.places, "edges": atlas.edges, "cells": self.cells}
+        tables = {"places": atlas.places, "edges": atlas.edges, "cells": self.cells, "descriptors": self.descriptors}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction.tensor()}
         tensors |= {} if self.scale is None else {"scale": self.scale}
         return {"light": self.light, **tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
@@ -77,6 +86,7 @@ class Committed:
             self.correction.where(items, other.correction),
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
             self.keyframes,  # which are taken for those items alone
+            self.descriptors,  # likewise
             self.light,  # likewise
             self.scale,
         )

@@ -10,12 +10,13 @@ from vin.memory.base import Memory
 from vin.memory.building import to_stored
 from vin.memory.learned import LearnedMemory
 from vin.memory.learned.retrieve import Retriever
+from vin.memory.migration.closer import upgrade_closer
 from vin.memory.migration.decoder import EarlierDecoder
 from vin.memory.migration.poses import upgrade_walk
 from vin.modules.configurable import constructor_parameters
 
 _OF_THE_DECODER = ("sharpener_widths", "retoucher_widths", "ranger_width", "temper", "plain_share")
-_RETIRED = (*_OF_THE_DECODER, "even_exposure", "pose_tolerance", "track_colour")
+_RETIRED = (*_OF_THE_DECODER, "even_exposure", "pose_tolerance", "track_colour", "closure_overlap")
 _MARK = "reader.decoder.net.out.bias"  # a weight that every such memory has, and none of today's
 _MOVED = {  # patterns, within a memory
     r"reader\.(decoder|shape)\b": r"reader.fused.\1",
@@ -49,6 +50,7 @@ def upgrade_memory(
             f"{prefix}tracker.log_walk": log_walk,
             **Retriever().state_dict(prefix=f"{prefix}reader.retriever."),
         }
+        weights = upgrade_closer(weights, prefix, {**saved["settings"], **overrides})
     overrides = {name: x for name, x in overrides.items() if name not in given or name in constructor_parameters(kind)}
     return kind, saved | {"settings": settings, "weights": weights}, overrides
 

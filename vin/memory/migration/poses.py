@@ -10,6 +10,7 @@ from vin.memory.learned.atlas import NO_INFORMATION, Atlas
 from vin.memory.learned.belief import FIRST_SPREADS, TRIAL, Belief
 from vin.memory.learned.encode import untracked
 from vin.memory.learned.graph import position_variance
+from vin.memory.learned.recognise import no_descriptors
 from vin.memory.state import Contents
 from vin.modules.cells import move
 from vin.modules.table import Table
@@ -31,7 +32,8 @@ def upgrade_poses(contents: Contents) -> Contents:
     information[..., 0, 0] = information[..., 1, 1] = torch.where(is_measured, _TILT_NOISE**-2, NO_INFORMATION)
     carry, motion = rigid.adjoint(camera.matrix()), camera.inverse() @ _whole(edges["motion"]) @ camera
     edges = edges.update(motion=motion.tensor(), information=carry.mT @ information @ carry)
-    atlas = Atlas(places.update(anchor=(anchors @ camera).tensor()), edges, old["place"])
+    places = Table({"anchor": (anchors @ camera).tensor(), "reach": places["reach"]}, places.mask)
+    atlas = Atlas(places, edges, old["place"])
 
     belief = Belief.empty(steps)
     drift = (steps > 1) * (1 - old.get("exact", 0 * steps))
@@ -50,6 +52,7 @@ def upgrade_poses(contents: Contents) -> Contents:
         **{name: _whole(old[name]).tensor() for name in ("home", "correction")},
         "places": atlas.places,
         "edges": edges,
+        "descriptors": no_descriptors(keyframes),
         "cells": move(old["cells"], anchors),
         "keyframes": keyframes.update(pose=(camera.inverse() @ PoseTW(keyframes["pose"])).tensor()),
         "pending": Table(columns | untracked(pending["pose"]), pending.mask),
