@@ -16,27 +16,27 @@ memory:
 
 warm_up:
   surface:
-    steps: 100
+    steps: 600
     data:
       yard:
         batch_size: 12
         questions: 1
         ranges: {frames: 8, steps_per_lap: [8, 12], depth_noise: [0.001, 0.016], exact_depth_share: 0.05}
-    optimizer: {lr: 0.02, weight_decay: 0.01}
+    optimizer: {lr: 0.06, weight_decay: 0.01}
   walks:
-    steps: 40
+    steps: 50
     parts: [encoder.*, writer.*, reader.*]
     init_args: {trust_poses: true, chunk: 12}
     data:
       yard:
         batch_size: 2
         questions: 64
-        ranges: {frames: 72, steps_per_lap: [40, 64], exact_odometry_share: 1.0, exact_depth_share: 1.0, kidnap_share: 0}
-    optimizer: {lr: 0.02}
+        ranges: {frames: 72, steps_per_lap: [40, 64], exact_odometry_share: 1.0, exact_depth_share: 0.75, kidnap_share: 0}
+    optimizer: {lr: 0.04, rates: {"encoder.*": 2, "*bias": 0.2, "*.net.out.*": 0.3}}
   decoder:
-    steps: 300
-    batches: 2
-    views: 128
+    steps: 1000
+    batches: 8
+    views: 96
     init_args: {chunk: 12}
     data:
       yard:
@@ -44,7 +44,7 @@ warm_up:
         questions: 160
         earliest: 0.55
         ranges: {frames: 400, steps_per_lap: [55, 330], exact_depth_share: 0.6, kidnap_share: 0}
-    optimizer: {lr: 0.02}
+    optimizer: {lr: 0.04, weight_decay: 0.02}
 
 data:
   yard:
