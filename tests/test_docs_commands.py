@@ -91,6 +91,10 @@ def provide_route(name):
         Image.fromarray(scene).resize((64, 32)).save(f"{name}/{number:03}.png")
 
 
+def with_latents(walk):
+    return walk | {"features": 30 * np.moveaxis(walk["rgb"][:, 1::3, 1::3, [0, 1, 2, 0]] / 255 - 0.5, -1, 1)}
+
+
 def train(words, walk):
     """One step of one short walk from each source."""
     config = read_config(words)
@@ -113,7 +117,7 @@ def train(words, walk):
         elif source.get("path") or not source.get("optional"):
             source |= {"path": source.get("path") or "walks", "frames": 8, "size": [16, 12]}
             for path in [source["path"]] if isinstance(source["path"], str) else source["path"]:
-                provide(path, walk)
+                provide(path, with_latents(walk) if "latents" in config.get("warm_up", {}) else walk)
     Path("small.yaml").write_text(yaml.safe_dump(config | {"exam": False}, sort_keys=False))
     assert main(["train", "--config", "small.yaml"]) == 0
     steps = torch.load(Path(config.get("out", "runs"), config["name"], "last.ckpt"))["global_step"]
@@ -175,6 +179,5 @@ def test_a_shipped_config_trains(name, walk):
 
 @pytest.mark.parametrize("with_colour", [False, True])
 def test_the_config_for_recordings_trains_on_latents(walk, with_colour):
-    latents = {"features": 30 * np.moveaxis(walk["rgb"][:, 1::3, 1::3, [0, 1, 2, 0]] / 255 - 0.5, -1, 1)}
-    write_episode_file("latents.npz", walk | latents | ({} if with_colour else {"rgb": None}))
+    write_episode_file("latents.npz", with_latents(walk) | ({} if with_colour else {"rgb": None}))
     train(["--config", "recordings", "--data.recordings.path", "latents.npz"], walk)

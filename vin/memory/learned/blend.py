@@ -31,7 +31,7 @@ class PictureBlender(nn.Module):
     def __init__(self, channels: int, features: int, appearance: str, widths: Sequence[int]) -> None:
         super().__init__()
         self.appearance = appearance
-        self.corrections = [1, _TAPS, channels * (appearance != "labels")]  # doubt, filter, offset
+        self.corrections = [1, _TAPS, channels * (appearance == "rgb")]  # doubt, filter, offset
         self.blender = Blender(OF_EACH + RETRIEVAL_CUES + 3, OF_ALL + features, 4, sum(self.corrections), widths)
 
     def forward(self, drawn: dict[str, Tensor], log_prob: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class PictureBlender(nn.Module):
             weight, offset = weight * gain, offset + resize(smooth(broad, strided(grid, _SHADING)), grid)
         rest = weight[:, count] * fused if self.appearance == "labels" else offset.addcmul(weight[:, count], fused)
         blend = (resize(weight[:, :count], size) * pictures).sum(1) + resize(rest, size)
-        if self.appearance != "labels":
+        if self.appearance == "rgb":
             blend = _filtered(blend, resize(0.5 * taps, size))
         unseen = verdict.weight[:, count].detach()
         uncertainty = (_FIRST_ERROR + drawn["spread"] + 0.1 * unseen) * doubt[:, 0].clamp(-4, 4).exp()

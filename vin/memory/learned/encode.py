@@ -149,10 +149,10 @@ class Encoding:
         finest = max(picture[0], depth[0]), max(picture[1], depth[1])
         if self.settings.appearance == "latent" and self.settings.blender_widths:
             # Time and state follow the latents, however fine the depth is. Without a blender, cells are all there is.
-            finest = picture if frames.colour is None else size_of(frames.colour)
-            points = at_most(picture, self.settings.points)
-        else:
-            points = at_most(finest, self.settings.points)
-            finest = picture if self.settings.appearance == "rgb" else finest
-        fine = working_size(finest)
-        return points, fine, at_most(strided(fine, 3), _THUMBNAIL)
+            # Colour is kept finer only to find poses or depth by.
+            is_spared = self.settings.trust_poses and frames.has_depth
+            fine = working_size(picture if frames.colour is None or is_spared else size_of(frames.colour))
+            thumbnail = strided(fine, 3) if frames.colour is None else strided(picture, 2)
+            return at_most(picture, self.settings.points), fine, at_most(thumbnail, _THUMBNAIL)
+        fine = working_size(picture if self.settings.appearance == "rgb" else finest)
+        return at_most(finest, self.settings.points), fine, at_most(strided(fine, 3), _THUMBNAIL)

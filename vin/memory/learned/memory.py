@@ -20,6 +20,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ from vin.errors import InputError
 from vin.geometry import PoseTW, rigid
 from vin.geometry.solver import full_precision
 from vin.memory.base import Memory, Step, checked_call
+from vin.memory.building import construct
 from vin.memory.learned.answers import Answers
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.close import Closer
@@ -37,6 +39,7 @@ from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_mat
 from vin.memory.learned.export import MapPoints, Trajectory, cell_points, keyframe_points, trajectory
 from vin.memory.learned.handover import take_over
 from vin.memory.learned.keyframes import Keyframes
+from vin.memory.learned.latent_read import LatentReader
 from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Reader
 from vin.memory.learned.recognise import described
@@ -62,6 +65,8 @@ from vin.modules.encoder import FeatureEncoder
 from vin.modules.head import Head
 from vin.modules.surface_head import SurfaceHead
 from vin.modules.table import Table
+
+_OF_APPEARANCE = ("encoder.", "decoder.", "reader.blend.", "reader.fused.", "closer.encoder.mixing")
 
 
 class LearnedMemory(Memory):
@@ -156,7 +161,8 @@ class LearnedMemory(Memory):
         self.encoder = FeatureEncoder(inputs, features, encoding.keeps_appearance) if encoder is None else encoder
         self.tracker, self.closer = Tracker(TrackSettings.of(settings)), Closer(ClosureSettings.of(settings))
         self.step_edge = Head(3, 2, self.closer.settings.learns("edge"))
-        self.writer, self.reader = Writer(WriteSettings.of(settings)), Reader(ReadSettings.of(settings))
+        self.writer = Writer(WriteSettings.of(settings))
+        self.reader = (LatentReader if appearance == "latent" else Reader)(ReadSettings.of(settings))
         self.surface = SurfaceHead(channels, surface_widths) if surface_widths else None
         self.decoder = decoder
 
@@ -209,6 +215,18 @@ class LearnedMemory(Memory):
         contents |= {} if previous is None else {"previous": previous}
         is_tracked = torch.cat(tracked, 1).gather(1, schedule.moments[:, 1:])
         return Step(view, replace(state, contents=contents, pose=poses[:, -1]), poses[:, 1:], {}, is_tracked, context)
+
+    def for_latents(self, channels: int, **changes: Any) -> LearnedMemory:
+        """A memory for latents, with this one's tracker, closer, writer and retrieval. ``changes`` are settings.
+
+        The parts that see the appearance's values start untrained. Give `Frames` the ``colour`` to track by.
+        """
+        of_appearance = dict.fromkeys(("encoder", "decoder", "blender_widths", "decoder_widths"))
+        settings = self.arguments() | of_appearance | {"channels": channels, "appearance": "latent"} | changes
+        memory = construct(type(self), settings, "for_latents").to(self.writer.gate.constant)
+        theirs = {name: x.shape for name, x in memory.state_dict().items() if not name.startswith(_OF_APPEARANCE)}
+        memory.load_state_dict({name: x for name, x in self.state_dict().items() if theirs.get(name) == x.shape}, False)
+        return memory.train(self.training)
 
     def resume(self, state: MemoryState, items: Tensor | Sequence[int] | None = None) -> MemoryState:
         """``state``, for a new visit: the next frame may be anywhere, and its odometry starts anew.

@@ -21,7 +21,7 @@ from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.register import register
 from vin.memory.learned.retrieve import CUES, Retriever
 from vin.memory.learned.settings import ReadSettings
-from vin.memory.learned.warp import Sources
+from vin.memory.learned.warp import Sight, Sources
 from vin.memory.records import Context, View
 from vin.modules.filters import resize, sample
 from vin.modules.table import Table, align, take_rows
@@ -90,7 +90,10 @@ class Reader(SceneDecoder):
         self.retriever, self.blend = Retriever().requires_grad_(bool(settings.blender_widths)), None
         self.ranges = RangeBlender(settings.blender_widths) if settings.blender_widths and not self.channels else None
         if settings.blender_widths and self.channels:
-            self.blend = PictureBlender(self.channels, self.learned, settings.appearance, settings.blender_widths)
+            self.blend = self._blender(settings)
+
+    def _blender(self, settings: ReadSettings) -> nn.Module:
+        return PictureBlender(self.channels, self.learned, settings.appearance, settings.blender_widths)
 
     def render(self, scene: Scene, questions: Questions) -> dict[str, Tensor]:
         drawn: dict[str, Tensor] = {}
@@ -100,18 +103,16 @@ class Reader(SceneDecoder):
         if self.blend is None:
             return drawn if self.ranges is None else drawn | self._range_candidates(cells, scene, questions)
         fused = self._splat(cells, scene, questions)
-        warps, found = self._warp(scene, questions, fused, self.views)
         features, _, coverage = (x.flatten(0, 1) for x in fused)
-        appearance, grid = features[:, : self.channels], size_of(warps.weight)
+        appearance = features[:, : self.channels]
         if self.fused is not None:
             appearance = self.fused(drawn, _wraps(questions.camera)).appearance.flatten(0, 1)
-        learned = resize(features[:, -self.learned :] * coverage, grid)
-        appearance, coverage = resize(appearance, grid), resize(coverage, grid)
-        light = Light.of(scene.light.repeat_interleave(questions.time.shape[1], 0))
-        drawn = found | describe(warps, appearance, coverage, light, self.is_colour)
-        confirmed = warps.sight.confirmed * warps.sight.measured
+        drawn, sight = self._candidates(scene, questions, fused, appearance)
+        learned, grid = features[:, -self.learned :] * coverage, size_of(sight.visible)
+        appearance, coverage, learned = (resize(x, grid) for x in (appearance, coverage, learned))
+        confirmed = sight.confirmed * sight.measured
         if "confidence" in scene.keyframes.pages[0]:  # found depth is sure only if the keyframes are on average
-            coverage = confirmed.sum(1) / warps.sight.visible.sum(1).clamp_min(0.3)
+            coverage = confirmed.sum(1) / sight.visible.sum(1).clamp_min(0.3)
         else:
             coverage = coverage.maximum(confirmed.amax(1))
         drawn |= {"fused": appearance, "features": features, "learned": learned, "coverage": coverage[:, 0]}
@@ -153,6 +154,15 @@ class Reader(SceneDecoder):
         context = Context(frame.where(exists, -1), poses, warped * inside, resize(visible, size), log_prob)
         order = log_prob.argsort(dim=1, descending=True, stable=True)
         return context.map(lambda x: take_rows(x, order).unflatten(0, questions.time.shape))
+
+    def _candidates(
+        self, scene: Scene, questions: Questions, fused: Fused, appearance: Tensor
+    ) -> tuple[dict[str, Tensor], Sight]:
+        """What the blender needs of the keyframes, given the cells' ``appearance``."""
+        warps, found = self._warp(scene, questions, fused, self.views)
+        appearance, coverage = (resize(x, size_of(warps.weight)) for x in (appearance, fused.coverage.flatten(0, 1)))
+        light = Light.of(scene.light.repeat_interleave(questions.time.shape[1], 0))
+        return found | describe(warps, appearance, coverage, light, self.is_colour), warps.sight
 
     def _warp(self, scene: Scene, questions: Questions, fused: Fused, count: int) -> tuple[Warps, dict[str, Tensor]]:
         """With what a blender and a context need of the warps, by name."""

@@ -51,6 +51,7 @@ class _Settings:
 
 @dataclass(frozen=True)
 class EncodeSettings(_Settings):
+    trust_poses: bool
     points: int
     blender_widths: Sequence[int]
 

@@ -3,6 +3,7 @@
 from vin.training.revisit.stages.base import Feed, Stage
 from vin.training.revisit.stages.blender import BlenderStage
 from vin.training.revisit.stages.decoder import DecoderStage, RangesStage
+from vin.training.revisit.stages.latents import LatentsStage
 from vin.training.revisit.stages.match import MatchStage
 from vin.training.revisit.stages.places import PlacesStage
 from vin.training.revisit.stages.surface import SurfaceStage
@@ -17,6 +18,7 @@ STAGES: dict[str, type[Stage]] = {
     "blender": BlenderStage,
     "places": PlacesStage,
     "verifier": VerifierStage,
+    "latents": LatentsStage,
 }
 
 __all__ = ["STAGES", "Feed", "Stage"]

@@ -58,8 +58,8 @@ class Reads:
 
 
 def blender_of(memory: Memory) -> PictureBlender:
-    if not isinstance(memory, LearnedMemory) or memory.reader.blend is None:
-        raise InputError("it needs a LearnedMemory with a blender for pictures")
+    if not isinstance(memory, LearnedMemory) or not isinstance(memory.reader.blend, PictureBlender):
+        raise InputError("it needs a LearnedMemory with a blender for pictures; latents have a stage of their own")
     return memory.reader.blend
 
 
