@@ -8,7 +8,8 @@ from torch import Tensor
 from vin.modules.lpips import Lpips
 
 _BLOCKS, _VIEWS, _SIDE = 3, 2, 48  # LPIPS costs far more than a read, so it sees the middle of a few views
-_LEAST_ERROR = 1e-5
+_MATCHED = 0.8
+_LEAST_ERROR, _POOLED = 1e-5, 0.5  # added under each root: a constant, and a share of the batch's error
 
 
 @cache
@@ -19,17 +20,21 @@ def perceptual_distance(device: torch.device) -> Lpips:
 def picture_terms(answer: Tensor, truth: Tensor, weight: Tensor, perceptual_weight: float) -> dict[str, Tensor]:
     """For pictures ``[N, 3, H, W]`` whose pixels have a ``weight`` ``[N, H, W]``.
 
-    Each view counts by the root of its error, so that those of unseen ground do not drown the rest. Half of that error
-    is taken at the true exposure, which no memory can foresee.
+    A view's heavier pixels and its others each count by the root of their error, so that unseen ground does not drown
+    the rest. Most of that error is taken at the true exposure, which no memory can foresee, and whose noise would
+    swamp the gradient.
     """
     answer, total = answer.float(), weight.sum((1, 2)) + 1e-6
     gain = ((truth * weight[:, None]).sum((2, 3)) + 1e-3) / (
         (answer.detach() * weight[:, None]).sum((2, 3)).clamp_min(0) + 1e-3
     )
     matched = answer * gain.clamp(0.25, 4)[..., None, None]
-    squared = ((answer - truth).square() + (matched - truth).square()).mean(1) / 2
-    error = ((squared * weight).sum((1, 2)) / total + _LEAST_ERROR).sqrt()
-    terms = {"appearance": (error * total).sum() / total.sum()}
+    squared = (answer - truth).square().lerp((matched - truth).square(), _MATCHED).mean(1)
+    parts = torch.stack([weight * (weight > 1), weight * (weight <= 1)])
+    sums, totals = (squared * parts).sum((2, 3)), parts.sum((2, 3))
+    usual = sums.detach().sum(1, keepdim=True) / (totals.sum(1, keepdim=True) + 1e-6)
+    error = (sums / (totals + 1e-6) + _POOLED * usual + _LEAST_ERROR).sqrt()
+    terms = {"appearance": (error * totals).sum() / total.sum()}
     if perceptual_weight:
         top, left = (max(side - _SIDE, 0) // 2 for side in truth.shape[2:])
         middle = total.topk(min(_VIEWS, len(total))).indices, ..., slice(top, top + _SIDE), slice(left, left + _SIDE)
