@@ -16,14 +16,15 @@ memory:
 
 warm_up:
   surface:
-    steps: 600
+    steps: 800
     data:
       yard:
         batch_size: 12
         questions: 1
         ranges: {frames: 8, steps_per_lap: [8, 12], depth_noise: [0.001, 0.016], exact_depth_share: 0.05}
-    optimizer: {lr: 0.06, weight_decay: 0.01}
-  walks:
+    optimizer: {lr: 0.06, weight_decay: 0.01, rates: &networks {"*bias": 0.2, "*.net.out.*": 0.3}}
+  cells:  # what the cells store and how they are splatted
+    kind: walks
     steps: 50
     parts: [encoder.*, writer.*, reader.*]
     init_args: {trust_poses: true, chunk: 12}
@@ -31,42 +32,61 @@ warm_up:
       yard:
         batch_size: 2
         questions: 64
-        ranges: {frames: 72, steps_per_lap: [40, 64], exact_odometry_share: 1.0, exact_depth_share: 0.75, kidnap_share: 0}
-    optimizer: {lr: 0.04, rates: {"encoder.*": 2, "*bias": 0.2, "*.net.out.*": 0.3}}
+        ranges: {frames: 72, steps_per_lap: [40, 64], exact_odometry_share: 1.0, exact_depth_share: 0.75}
+    optimizer: {lr: 0.04, rates: {"encoder.*": 2, <<: *networks}}
   decoder:
-    steps: 1000
-    batches: 8
+    steps: 1500
+    batches: 10
     views: 96
     init_args: {chunk: 12}
     data:
       yard:
+        share: 3
         batch_size: 12
         questions: 160
         earliest: 0.55
-        ranges: {frames: 400, steps_per_lap: [55, 330], exact_depth_share: 0.6, kidnap_share: 0}
-    optimizer: {lr: 0.04, weight_decay: 0.02}
+        ranges: {frames: 400, steps_per_lap: [55, 330], exact_depth_share: 0.55, push_share: 0.1}
+      long:  # after many laps, even the cells at an outline are well seen
+        world: yard
+        batch_size: 6
+        questions: 240
+        earliest: 0.4
+        ranges: {frames: 1200, steps_per_lap: [100, 250], push_share: 0, kidnap_share: 0}
+    optimizer: {lr: 0.04, weight_decay: 0.02, rates: *networks}
+  odometry:  # the first guess at its noise matters most at the start of a walk, and with noisy depth
+    kind: walks
+    steps: 30
+    parts: [tracker.log_walk]
+    loss: {pose_weight: 10}
+    data:
+      yard:
+        batch_size: 10
+        questions: 2
+        ranges: {frames: 31, steps_per_lap: [100, 400], noise: [1, 10], exact_odometry_share: 0, exact_depth_share: 0.1}
+    optimizer: {lr: 0.3, final: 0.1, rates: {}}
 
 data:
   yard:
     world: yard
-    batch_size: 2
-    questions: 32
+    batch_size: 6
+    questions: 24
     earliest: 0.6
     ranges:
-      frames: 229
-      steps_per_lap: [100, 220]
-      exact_odometry_share: 0.15
-      exact_depth_share: 0.5
+      frames: 169
+      steps_per_lap: [90, 150]
+      exact_odometry_share: 0.1
+      exact_depth_share: 0.3
       push_share: 0.15
-      kidnap_share: 0.03
+      kidnap_share: 0
     validation: {noise: 8}
-    validation_worlds: 4
+    validation_worlds: 2
 
+# The large networks have had many steps by now, and the small heads that weigh matches and writes have had few.
 optimizer:
   muon: true
   lr: 0.001
-  rates: {"*bias": 0.2, "*.net.out.*": 0.3}
+  rates: {"tracker.*": 30, "writer.*": 10, "closer.*": 0.2, "*bias": 0.2, "*.net.out.*": 0.3}
 
 trainer:
-  max_steps: 2
+  max_steps: 20
   validations: 1

@@ -8,11 +8,9 @@ import sys
 from types import ModuleType
 from typing import TypeVar
 
-from torch import nn
-
 from vin.errors import InputError
 
-Kind = TypeVar("Kind", bound=nn.Module)
+Kind = TypeVar("Kind")
 
 
 def class_path(kind: type) -> str:

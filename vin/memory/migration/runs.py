@@ -60,7 +60,7 @@ def upgrade_checkpoint(
 def _as_warm_up(config: dict[str, Any], memory: Mapping[str, Any]) -> dict[str, Any]:
     """An experiment that trained one part is now a run with one warm-up stage, and no joint training."""
     kind, trainer = config["experiment"], config["trainer"]
-    stage = {name: config[name] for name in ("batches", "views") if name in config}
+    stage: dict[str, Any] = {name: config[name] for name in ("batches", "views") if name in config}
     stage |= {"steps": trainer["max_steps"] or 2**31, "init_args": {"trust_poses": memory.get("trust_poses", True)}}
     stage["parts"] = [f"decoder.{part}.*" for name, part in _PARTS.items() if config.get(name)]
     if config.get("ranger_width"):
