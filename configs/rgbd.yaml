@@ -12,17 +12,26 @@ loss:
   sharp: true
 
 warm_up:
+  places:
+    steps: 900
+    batches: 60
+    data:
+      hand_held: {share: 1, questions: 1, ranges: {frames: 64, laps: [1.6, 2.4], step: [0.12, 0.3], turn_degrees: [15, 30]}}
+      real: {share: 1, questions: 1, frames: 96}
+    optimizer: {muon: false, lr: 0.004, weight_decay: 0.0, clip: 1.0, rates: {"*.correction": 0.05, "*.log_scale": 2, "*.none_logit": 5}}
   blender:
-    steps: 6000
-    batches: 230
+    steps: 12000
+    batches: 250
     views: 8
     aligned: [hand_held, real, recall, recall_no_depth]
-    optimizer: {lr: 0.012}
+    optimizer:
+      lr: 0.008
+      rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.retriever.*": 0.03}
 
 data:
   rooms:  # exact poses and depth, with an exposure that wanders
     world: rooms
-    share: 3
+    share: 3.5
     batch_size: 1
     questions: 24
     earliest: 0.25
@@ -34,7 +43,7 @@ data:
       fov_degrees: [60, 92]
       maze_share: 0.7
       hand_held_share: 0.0
-      exact_odometry_share: 1.0
+      exact_odometry_share: 0.5
       exact_depth_share: 0.75
       monocular_share: 0.0
     validation: {frames: 300, steps_per_lap: 140}
@@ -57,7 +66,7 @@ data:
       maze_share: 0.0
       hand_held_share: 1.0
       pose_error: [0.002, 0.02]
-      exact_odometry_share: 1.0
+      exact_odometry_share: 0.5
       monocular_share: 0.2
     validation_worlds: 0
   close:  # back along the way out, between its frames
@@ -107,7 +116,7 @@ data:
     questions: 20
     earliest: 0.3
     lookahead: [6, 40]
-    perceptual_weight: 0.5
+    perceptual_weight: 0.8
     frames: 120
     stride: [1, 4]
     out_and_back: 0.0
@@ -118,7 +127,7 @@ data:
   recall: &recall  # as `close`
     path: null
     optional: true
-    share: 3
+    share: 2.5
     batch_size: 2
     questions: 8
     earliest: 0.5
@@ -134,16 +143,16 @@ data:
     augment: *real
   recall_no_depth:
     <<: *recall
-    share: 0.7
+    share: 0.5
     no_depth: true
 
 optimizer:
   muon: true
-  lr: 0.00012
+  lr: 0.0003
   weight_decay: 0.02
   clip: 0.1
-  rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.blend.*": 1, "reader.retriever.*": 0.05, "*": 0.2}
+  rates: {"reader.*": 0.1}
 
 trainer:
-  max_steps: 4
+  max_steps: 24
   validations: 0

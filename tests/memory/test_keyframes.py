@@ -6,6 +6,8 @@ from torch import nn
 
 from vin.geometry import PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, load_memory, save_memory
+from vin.memory.learned.light import Light
+from vin.modules.surface import estimate_surface
 
 CAMERA = PinholeCamera.from_fov(1.1, 40, 30)
 
@@ -166,3 +168,39 @@ def test_a_module_that_breaks_its_contract_is_named(part):
     memory = memory_of(**{part: nn.Identity()})
     with pytest.raises(ValueError, match=f"what the {part} gave"):
         memory(film(poses_at(torch.zeros(1))), Queries(torch.tensor([[0]]), PoseTW.identity(1, 1)))
+
+
+def test_the_look_ahead_loss_reaches_the_poses_through_the_directional_history():
+    memory, poses = memory_of().train(), poses_at(0.1 * torch.arange(6.0), 0.2 * torch.arange(6.0))
+    given, reached = PoseTW(poses.tensor().clone().requires_grad_()), []
+    memory.reader.retriever.history.register_forward_hook(
+        lambda _, __, features: features.values.register_hook(reached.append) and None
+    )
+    state, target = memory.observe(None, film(poses).replace(odom_from_camera=given)), poses_at(torch.tensor([0.25]))
+    view = memory.predict(state, poses[:, -1:].inverse() @ target)
+    (view.appearance - film(target).appearance).square().mean().backward()
+    assert reached[0].any() and given.tensor().grad.isfinite().all()
+    assert all(x.grad.any() for x in memory.reader.retriever.parameters())
+
+
+def lit(poses, lamp, exposure=None):
+    frames = film(poses)
+    facing = -estimate_surface(frames.depth, frames.depth_camera).normal[..., 2]
+    gain = torch.zeros(poses.shape) if exposure is None else exposure
+    return frames.replace(
+        appearance=frames.appearance * (lamp * (facing - 1) + gain[..., None, None]).exp()[:, :, None]
+    )
+
+
+@pytest.mark.parametrize("lamp", [0.0, 0.8])
+@torch.no_grad()
+def test_a_headlamp_is_told_from_a_changing_exposure_and_made_up_for(lamp):
+    memory, poses = memory_of(), poses_at(0.25 * torch.arange(50.0), 0.01 * torch.arange(50.0))
+    exposure = -0.1 * (1 + (0.7 * torch.arange(50.0)[None]).sin())
+    light = Light.of(memory.observe(None, lit(poses, lamp, exposure)).contents["light"])
+    assert float(light.lamp) == pytest.approx(lamp, abs=0.1) and float(light.flicker) > 0.03
+
+    poses, target = poses_at(torch.arange(25.0) * 0.8), poses_at(torch.tensor([0.35]))
+    state = memory.observe(None, lit(poses, lamp))
+    view = memory.predict(state, poses[:, -1:].inverse() @ target)
+    assert psnr(view.appearance, lit(target, lamp).appearance) > 35

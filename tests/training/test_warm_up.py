@@ -59,4 +59,16 @@ def test_a_wrong_exposure_costs_less_than_other_errors_of_its_size():
     truth, weight = torch.full((1, 3, 8, 8), 0.5), torch.ones(1, 8, 8)
     stripes = 0.1 * (-1.0) ** torch.arange(8)
     brighter, striped = (picture_terms(truth + x, truth, weight, 0)["appearance"] for x in (0.1, stripes))
-    torch.testing.assert_close(torch.stack([brighter, striped]), torch.tensor([0.1 / 2**0.5, 0.1]), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        torch.stack([brighter, striped]), torch.tensor([0.1 * 0.2**0.5, 0.1]) * 1.5**0.5, atol=1e-3, rtol=0
+    )
+
+
+def test_unseen_ground_takes_no_gradient_from_the_revisit_pixels():
+    truth, weight = torch.full((1, 3, 8, 8), 0.5), torch.tensor([10.0, 1.0]).repeat_interleave(4).expand(1, 8, 8)
+    gradients = []
+    for unseen in (0.01, 0.3):
+        stripes = torch.where(weight > 1, 0.01, unseen) * (-1.0) ** torch.arange(8)
+        answer = (truth + stripes).requires_grad_()
+        gradients += torch.autograd.grad(picture_terms(answer, truth, weight, 0)["appearance"], answer)
+    torch.testing.assert_close(gradients[0][..., :4], gradients[1][..., :4])

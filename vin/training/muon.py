@@ -22,15 +22,17 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                     ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9)
-                    step = orthogonalise(ahead.reshape(*weight.shape[:1] or (1,), -1)).view(weight.shape)
+                    step = orthogonalise(ahead.reshape(*weight.shape[:1] or (1,), -1)).reshape(weight.shape)
                     weight.detach().mul_(1 - group["lr"] * group["weight_decay"]).sub_(step, alpha=group["lr"])
         return loss
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """``matrix`` with its singular values brought near 1, by five Newton-Schulz steps. Zero stays zero."""
+    if matrix.shape[0] > matrix.shape[1]:  # the smaller Gram matrix gives the same
+        return orthogonalise(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-12)
     for _ in range(5):
         gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
     return matrix
