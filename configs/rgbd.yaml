@@ -13,12 +13,28 @@ loss:
 
 warm_up:
   places:
-    steps: 900
-    batches: 60
+    steps: 2200
+    batches: 160
+    optimizer:
+      {muon: true, lr: 0.02, weight_decay: 0.0, clip: 1.0, rates: {"*.log_scale": 2, "*.none_logit": 0.3, "*.correction": 0.02, "*.log_weight": 0.2, "*.threshold": 0.1, "*.mixing": 0.2, "*.salience": 0.1, "*": 1}}
     data:
-      hand_held: {share: 1, questions: 1, ranges: {frames: 64, laps: [1.6, 2.4], step: [0.12, 0.3], turn_degrees: [15, 30]}}
-      real: {share: 1, questions: 1, frames: 96}
-    optimizer: {muon: false, lr: 0.004, weight_decay: 0.0, clip: 1.0, rates: {"*.correction": 0.05, "*.log_scale": 2, "*.none_logit": 5}}
+      hand_held:
+        share: 2
+        questions: 1
+        ranges: {frames: 48, laps: [1.6, 2.4], step: [0.15, 0.35], turn_degrees: [20, 35], maze_share: 0.1, hand_held_share: 0.9, pose_error: [0.002, 0.008], monocular_share: 0.0}
+      real: {share: 1.3, questions: 1, frames: 64, stride: [2, 6], augment: {zoom: 1.3}}
+      memory_maze: {share: 0.3, questions: 1}
+  verifier:
+    steps: 300
+    batches: 55
+    optimizer: {muon: false, lr: 0.01, weight_decay: 1.5, clip: 10.0, rates: {"*": 1}}
+    data:
+      hand_held:
+        share: 1
+        questions: 1
+        ranges: {frames: 80, laps: [1.8, 2.4], step: [0.1, 0.25], turn_degrees: [12, 25], maze_share: 0.1, hand_held_share: 0.9, pose_error: [0.002, 0.008], exact_odometry_share: 0.4, monocular_share: 0.1}
+      real: {share: 1.4, questions: 1, frames: 80, out_and_back: 0.4, augment: {zoom: 1.3, exact_odometry_share: 0.5}}
+      memory_maze: {share: 0.2, questions: 1, frames: 80}
   blender:
     steps: 12000
     batches: 250
@@ -151,7 +167,7 @@ optimizer:
   lr: 0.0003
   weight_decay: 0.02
   clip: 0.1
-  rates: {"reader.*": 0.1}
+  rates: {"reader.*": 0.1, "closer.*": 0.1}
 
 trainer:
   max_steps: 24
