@@ -60,7 +60,7 @@ def _blaming(method: Method) -> Iterator[None]:
         raise InputError(f"{method.name}{which}: {error}") from error
 
 
-def _load_lpips(device: torch.device) -> Lpips | None:
+def load_lpips(device: torch.device) -> Lpips | None:
     try:
         return Lpips().to(device)
     except LpipsUnavailable as error:
@@ -80,7 +80,7 @@ class _Examination:
             raise InputError(f"--runs: {twice[0]} is named twice; each row needs a name of its own")
         self.records: dict[tuple[float | None, str, str | None], Record] = {}
         self.worlds: list[dict[str, Any]] = []
-        self._lpips = cache(partial(_load_lpips, device))
+        self._lpips = cache(partial(load_lpips, device))
 
     def _add_defaults(self, task: Task) -> None:
         names = [] if self.methods else [default_memory(task)]

@@ -11,11 +11,11 @@ from torch import distributed
 
 from vin.exams.revisit import Task, evaluate
 from vin.exams.revisit.pictures import PictureTask
+from vin.exams.revisit.run import load_lpips
 from vin.exams.revisit.task import NothingToAsk
 from vin.exams.revisit.views import ViewTask
 from vin.memory import Memory
 from vin.memory.loading import load_memory, open_memory
-from vin.modules.lpips import Lpips, LpipsUnavailable
 from vin.training.experiment import gather
 from vin.training.revisit.data import RevisitData
 from vin.training.revisit.worlds import WorldSampler
@@ -35,7 +35,7 @@ class Validation:
 
     def __init__(self, data: RevisitData, kind: str) -> None:
         self.samplers, self.kind = data.samplers, kind
-        self._lpips = cache(_lpips)
+        self._lpips = cache(load_lpips)
         self.rivals = list(_RIVALS[kind]) if data.settings.rivals is None else data.settings.rivals
         for name in self.rivals:
             open_memory(name, {}, named=not data.settings.resume)  # a wrong name is refused before the run starts
@@ -85,11 +85,3 @@ def _marks(name: str, memory: Memory, task: Task, device: torch.device) -> dict[
     result = evaluate(memory, task, device=device)[0]
     sharpness = {f"lpips/{name}": float(result.marks["lpips"].mean())} if "lpips" in result.marks else {}
     return {f"{task.measure}/{name}": result.score} | sharpness
-
-
-def _lpips(device: torch.device) -> Lpips | None:
-    try:
-        return Lpips().to(device)
-    except LpipsUnavailable as error:
-        _log.warning("No lpips in validation: %s", error)
-        return None
