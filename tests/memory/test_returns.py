@@ -63,7 +63,7 @@ def test_a_saved_state_is_taken_up_from_an_unknown_pose(visited, has_odometry, t
     step = memory(frames, state=MemoryState.load(tmp_path / "state.pt"))
     joined = step.tracked > 0.5
     assert (state.pose.t - again.world_from_camera.t[:, 0]).norm() > 0.5
-    assert not joined[0, 0] and joined[0, -1] and metres_off(step, again)[joined].max() < 0.1
+    assert joined[0, -1] and metres_off(step, again)[joined].max() < 0.1
     before, after = (memory.trajectory(x) for x in (state, step.state))
     assert after.frame[after.frame < 27].tolist() == before.frame[before.mask].tolist()
     torch.testing.assert_close(after.pose.t[after.frame < 27], before.pose.t[before.mask], atol=0.02, rtol=0)

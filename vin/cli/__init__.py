@@ -17,6 +17,7 @@ COMMANDS = {
 EXAMS = {
     "revisit": "predict the view ahead, from a memory of the walk so far",
     "recall": "after a whole walk, show the frames that were withheld from it",
+    "second-visit": "find the place again in the map of an earlier walk, and join no other building to it",
     "sweeps": "redraw the sweeps of the hand-written memories in the yard",
     "walk": "draw one walk: the paths, the map around a loop closure, and an animation",
     "places": "recognise places",
@@ -56,7 +57,7 @@ def _route(argv: list[str]) -> tuple[str, list[str]]:
     """The module that serves ``argv``, and the arguments that are left for it."""
     command = _choose("vin", "command", COMMANDS, argv)
     if command == "eval":
-        return f"eval_{_choose('vin eval', 'exam', EXAMS, argv[1:])}", argv[2:]
+        return f"eval_{_choose('vin eval', 'exam', EXAMS, argv[1:])}".replace("-", "_"), argv[2:]
     if command == "train":
         from vin.training.config import read_config
 

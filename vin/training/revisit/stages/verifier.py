@@ -21,7 +21,7 @@ from vin.training.revisit.stages.base import Feed, Stage
 from vin.training.revisit.stages.places import closer_of, relit
 
 _RIGHT, _WRONG = 0.2, 0.4  # metres, plus twice the radians, by which an alignment may be off, and may not
-_FIRST, _SKIPPED, _MIRRORED = 0.5, 0.1, 0.2  # shares of a walk
+_FIRST, _SKIPPED, _MIRRORED = 0.55, 0.08, 0.12  # shares of a walk
 
 
 class _Recorder(nn.Module):
@@ -78,7 +78,7 @@ class VerifierStage(Stage):
     """
 
     trains = ("closer.verifier.*",)
-    needs: ClassVar = {"trust_poses": False, "local_radius": 3.0}  # so that short walks return to old places
+    needs: ClassVar = {"trust_poses": False, "local_radius": 1.5}  # so that short walks return to old places
     batches: int = 50
 
     def __post_init__(self) -> None:
