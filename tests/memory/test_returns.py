@@ -8,7 +8,7 @@ import torch
 from vin.data.worlds import LaserRanges, RoomRanges, YardWalk, floor_plans, fresh_yards, training_rooms
 from vin.errors import InputError
 from vin.geometry import PoseTW, rigid
-from vin.memory import LearnedMemory, MemoryState, load_memory
+from vin.memory import LearnedMemory, MemoryState, Queries, RevisitLoss, load_memory
 
 ELSEWHERE = rigid.as_pose(rigid.to_matrix(torch.tensor([0.7, -1.0, 2.5, 50.0, -70.0, 3.0])))
 ROOMS = RoomRanges(
@@ -149,3 +149,67 @@ def test_a_map_made_at_trusted_poses_can_be_visited_again(visited):
     path = memory.trajectory(step.state)
     true = PoseTW.cat([walk.world_from_camera[:, :27], again.world_from_camera], 1).take(path.frame)
     assert (path.pose.t - true.t).norm(dim=-1).max() < 0.1
+
+
+def look_ahead_loss(memory, walk, frames, after, state=None, first=0):
+    after = torch.tensor([after])
+    target = (after + 5) % walk.length
+    queries = walk.queries(after, target)
+    view = memory(frames, Queries(after - first, queries.current_from_target), state).view
+    return RevisitLoss(walk.kind)(view, walk.appearance[:, target[0]], walk.depth[:, target[0]]).total
+
+
+def drifting(walk):
+    poses = walk.world_from_camera.matrix()
+    steps = rigid.retract(rigid.invert(poses[:, :-1]) @ poses[:, 1:], poses.new_tensor([0, 0.01, 0, 0.02, 0, 0.03]))
+    path = torch.cat([poses[:, :1], rigid.chain(poses[:, 0], steps)], 1)
+    return walk.frames().replace(odom_from_camera=rigid.as_rigid(path))
+
+
+def test_the_look_ahead_loss_alone_reaches_every_parameter_and_passes_through_the_gauge():
+    ranges = replace(ROOMS, frames=72, width=32, height=24, laps=(1.2, 1.2), step=(0.4, 0.4), maze_share=1)
+    memory, walk, through = untrained().train(), training_rooms(1, 0, ranges, stream="validation", first=1), []
+
+    def watch(_, __, gauge):
+        gauge.translation.register_hook(through.append)
+
+    with memory.closer.gauge.register_forward_hook(watch):
+        look_ahead_loss(memory, walk, drifting(walk), [20, 62, 66, 71]).backward()
+    gradients = {name: x.grad for name, x in memory.named_parameters() if x.requires_grad}
+    assert any(name.startswith("closer.compatibility.heads") for name in gradients)
+    assert [name for name, x in gradients.items() if x is None or not x.any() or not x.isfinite().all()] == []
+    assert any(x is not None and x.any() for x in through)
+
+
+def slopes(loss, weights):
+    """Along one random direction, by autograd and by a central difference."""
+    direction, step, values = [torch.randn_like(x) for x in weights], 1e-4, []
+    analytic = sum((x * y).sum() for x, y in zip(torch.autograd.grad(loss(), weights), direction, strict=True))
+    with torch.no_grad():
+        for move in (step, -2 * step, step):
+            for weight, along in zip(weights, direction, strict=True):
+                weight += move * along
+            values += [loss()] if len(values) < 2 else []
+    return float(analytic), float(values[0] - values[1]) / (2 * step)
+
+
+def test_a_finite_difference_agrees_through_a_tracked_walk_with_a_closure():
+    memory = untrained(9, "labels", decoder_widths=(8, 8), matches=128).double()
+    walk = YardWalk(steps_per_lap=48, noise=4, depth_noise=0.003)
+    walk, closed = fresh_yards(1, 0, walk, stream="validation", dtype=torch.float64)[:, :60], []
+    frames = walk.frames()
+    with torch.no_grad(), memory.closer.register_forward_hook(lambda *call: closed.append(call[-1] is not None)):
+        states = [memory.observe(None, frames[:, :36])]
+        while not any(closed):
+            states.append(memory.observe(states[-1], frames[:, 35 + len(states) : 36 + len(states)]))
+    last = 34 + len(states)
+    # No frame before the first closure depends on these weights, so the state of an earlier one stands for them.
+    first, state = last - 2, states[-4]
+    ending, closer = frames[:, first : last + 1], memory.closer
+
+    weights = [*closer.verifier.parameters(), closer.edge.constant]
+    analytic, numeric = slopes(lambda: memory(ending, None, state).poses.tensor().sum(), weights)
+    assert abs(analytic) > 1e-7 and analytic == pytest.approx(numeric, rel=1e-3)
+    # The write and the read hold their correspondences' weights fixed, so the loss agrees less closely.
+    analytic, numeric = slopes(lambda: look_ahead_loss(memory, walk, ending, [last], state, first), weights)
+    assert abs(analytic) > 1e-7 and analytic == pytest.approx(numeric, rel=0.1)

@@ -22,6 +22,11 @@ def _parser() -> argparse.ArgumentParser:
         help="shipped weights, a checkpoint or a run's folder; settings follow a colon, as in "
         "learned-rgbd:trust_poses=true (learned-rgbd, or learned-laser for scans)",
     )
+    add(
+        "--state",
+        metavar="FILE",
+        help="the state.pt of an earlier visit to the same place, whose map is joined once it is recognised",
+    )
     add("--device", help="auto (the default), cpu or a CUDA device")
     add_read_options(parser)
     return parser

@@ -19,7 +19,7 @@ from vin.exams.revisit.run import choose_device
 from vin.mapping.figures import map_figure, path_figure
 from vin.mapping.files import ply, tum_trajectory
 from vin.mapping.survey import survey
-from vin.memory import Memory
+from vin.memory import Memory, MemoryState
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class MapSettings(ReadSettings):
 
     data: str
     memory: str | None = None
+    state: str | None = None
     device: str = "auto"
 
 
@@ -47,12 +48,26 @@ def _load(name: str, recording: Recording, device: torch.device) -> Memory:
     return memory
 
 
+def _resumed(memory: Memory, path: str, recording: Recording, device: str) -> MemoryState:
+    state = MemoryState.load(path).to(choose_device(device))
+    if not hasattr(memory, "resume"):
+        raise InputError(f"--state: a {type(memory).__name__} has no resume, so it cannot go on from an unknown pose")
+    try:
+        memory.observe(state, recording.read([0]).to(state.pose.device).frames()[:, :0])
+        resumed: MemoryState = memory.resume(state)  # type: ignore[operator]
+    except ValueError as error:
+        raise InputError(f"--state {path}: {error}") from error
+    return resumed
+
+
 def run(settings: MapSettings, report: Report) -> None:
     recording = open_recording(settings.data, settings.read_options())
     name = settings.memory or _default_memory(recording)
     memory = _load(name, recording, choose_device(settings.device))
+    earlier = None if settings.state is None else _resumed(memory, settings.state, recording, settings.device)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
-        found = survey(memory, recording, partial(progress.advance, progress.add_task("Mapping", total=len(recording))))
+        advance = partial(progress.advance, progress.add_task("Mapping", total=len(recording)))
+        found = survey(memory, recording, advance, earlier)
 
     report.add_file("map.ply", ply(found, recording))
     report.add_file("trajectory.txt", tum_trajectory(found, recording))
@@ -66,6 +81,7 @@ def run(settings: MapSettings, report: Report) -> None:
         "frames": len(recording),
         "dropped": sum(recording.dropped.values()),
         "lost": int((found.tracked < 0.5).sum()),
+        "joined": None if earlier is None else bool(found.tracked[-1] > 0.5),
         "points": len(found.points),
         "path_length": float(found.path.t.diff(dim=0).norm(dim=1).sum()) / recording.scale,
     }

@@ -51,10 +51,15 @@ def _voxel_means(voxel: Tensor, points: Tensor, *others: Tensor) -> list[Tensor]
 
 
 @torch.no_grad()
-def survey(memory: Any, recording: Recording, advance: Callable[[int], None] = lambda frames: None) -> Survey:
+def survey(
+    memory: Any,
+    recording: Recording,
+    advance: Callable[[int], None] = lambda frames: None,
+    state: MemoryState | None = None,
+) -> Survey:
     """Stream ``recording`` through ``memory``, which needs ``map_points``. ``advance`` is told of the frames done."""
     device = next(memory.parameters(), torch.empty(0)).device
-    state, poses, tracked = None, [], []
+    earlier, poses, tracked = 0 if state is None else int(state.frames_seen[0]), [], []
     for start in range(0, len(recording), _FRAMES_AT_ONCE):
         frames = recording.read(slice(start, start + _FRAMES_AT_ONCE)).to(device).frames()
         step = memory(frames, None, state)
@@ -70,10 +75,11 @@ def survey(memory: Any, recording: Recording, advance: Callable[[int], None] = l
     finished = memory.observe(state, frames[:, [-1] * pause]) if pause else state
     if hasattr(memory, "trajectory"):
         keyframes = memory.trajectory(finished)
-        numbers = keyframes.frame[0, keyframes.mask[0]].cpu().clamp_max(len(recording) - 1)
+        is_ours = keyframes.mask[0] & (keyframes.frame[0] >= earlier)
+        numbers = (keyframes.frame[0, is_ours].cpu() - earlier).clamp_max(len(recording) - 1)
         is_new = numbers.diff(prepend=numbers[:1] - 1) > 0
         if len(numbers):
-            kept = keyframes.pose[0, keyframes.mask[0]].to("cpu", torch.float64)
+            kept = keyframes.pose[0, is_ours].to("cpu", torch.float64)
             path = follow_keyframes(believed, numbers[is_new], kept[is_new])
 
     # Odometry has a heading of its own, so the map is laid where the recording says that the first camera was.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
@@ -77,7 +78,7 @@ def generated_pairs(count: int, seed: int, stream: Stream = "exam") -> list[Pair
     """The two laps of each hand-held walk, which glances about differently in each. The next world is the other."""
     walks = [training_rooms(1, seed, HAND_HELD, stream=stream, first=number) for number in range(count + 1)]
     walks = [replace(walk, odom_from_camera=walk.world_from_camera) for walk in walks]
-    return [Pair(walk[:, :_LAP], walk[:, _LAP:], other) for walk, other in zip(walks, walks[1:], strict=False)]
+    return [Pair(walk[:, :_LAP], walk[:, _LAP:], other) for walk, other in pairwise(walks)]
 
 
 def recorded_pair(settings: SecondVisitSettings) -> Pair:
@@ -110,7 +111,9 @@ def _like(walk: Episode, first: Episode) -> Episode:
     whole = round(zoom * camera.height), round(zoom * camera.width)
     top, left = (whole[0] - grid[0]) // 2, (whole[1] - grid[1]) // 2
     window = ..., slice(top, top + grid[0]), slice(left, left + grid[1])
-    intrinsics = camera.resized(whole[1], whole[0]).intrinsics - walk.depth.new_tensor([[0, 0, left], [0, 0, top], [0] * 3])
+    intrinsics = camera.resized(whole[1], whole[0]).intrinsics - walk.depth.new_tensor(
+        [[0, 0, left], [0, 0, top], [0] * 3]
+    )
     return replace(
         walk,
         appearance=resize(resize(walk.appearance, whole)[window], size),

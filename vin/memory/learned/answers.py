@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from vin.geometry import PoseTW
 from vin.memory.base import collect, question_order, select
-from vin.memory.learned.atlas import UNCONNECTED
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.depth import pending_depth
 from vin.memory.learned.encode import Encoding
@@ -36,7 +35,6 @@ class Answers:
     writer: Writer
     reader: Reader
     decoder: nn.Module | None
-    resumed: Tensor  # [B], where the state has been taken up from an unknown pose
     _drawn: list[tuple[Tensor, Tensor, dict[str, Tensor]]] = field(default_factory=list)
     _units: list[Tensor] = field(default_factory=list)
     _contexts: list[Context] = field(default_factory=list)
@@ -81,10 +79,6 @@ class Answers:
         cells = cells.update(birth=torch.zeros_like(cells["owner"]))
         table = keyframes.table.update(pose=poses, birth=torch.zeros_like(keyframes.table["owner"]))
         keyframes = replace(keyframes, table=table)
-        if self.resumed.any():  # until a closure joins two visits, neither says what the other would see
-            placed = (committed.atlas.places["reach"] < UNCONNECTED) | ~self.resumed[:, None]
-            cells = cells.keep(placed.gather(1, cells["owner"]))
-            keyframes = replace(keyframes, table=table.keep(placed.gather(1, table["owner"])))
         if known:
             birth = torch.arange(1, known + 1, device=owner.device).expand(len(owner), -1)
             chunk, rows, believed = chunk[:, :known], track.rows.map(lambda x: x[:, :known]), track.causal[:, :known]

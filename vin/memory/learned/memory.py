@@ -190,7 +190,7 @@ class LearnedMemory(Memory):
             schedule = Schedule(pending, arriving, anchor, started, self.chunk, self.commit_motion, visit, sweeps)
             asked_in, asked_at = schedule.locate(schedule.moments.gather(1, queries.after + 1))
             asked = set(asked_in.unique().tolist())
-            answers = Answers(queries, self.encode, self.writer, self.reader, self.decoder, visit > 0)
+            answers = Answers(queries, self.encode, self.writer, self.reader, self.decoder)
             reported, tracked = [], []
             for index in range(schedule.chunks):
                 rows = schedule.chunk(index)
@@ -201,7 +201,7 @@ class LearnedMemory(Memory):
                 tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
                 reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
                 if index in asked:
-                    answers.draw(asked_in == index, asked_at, committed, chunk, track)
+                    answers.draw(asked_in == index, asked_at, committed.placed(visit > 0), chunk, track)
                 if index in schedule.last_chunks:
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
@@ -279,7 +279,7 @@ class LearnedMemory(Memory):
         contents = upgrade_state(state, self.encoding).contents
         home, pending = contents["home"], contents["pending"]
         assert isinstance(home, Tensor) and isinstance(pending, Table)
-        return Committed.of(contents), PoseTW(home), pending
+        return Committed.of(contents).placed(resumed_at(state) > 0), PoseTW(home), pending
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
         pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vin.geometry import PoseTW
-from vin.memory.learned.atlas import Atlas
+from vin.memory.learned.atlas import UNCONNECTED, Atlas
 from vin.memory.learned.belief import SUSPECT, Belief
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.light import EVIDENCE
@@ -64,6 +64,14 @@ class Committed:
     def reported(self) -> PoseTW:
         """The committed pose as users get it. Odometry that is on trial is given back as it came."""
         return self.odometry.where(self.belief.is_on_trial() & (self.belief.drift < SUSPECT), self.pose)
+
+    def placed(self, items: Tensor) -> Committed:
+        """For reading: without those parts of the maps of ``items`` ``[B]`` that are not tied to the current place."""
+        if not items.any():
+            return self
+        known = (self.atlas.places["reach"] < UNCONNECTED) | ~items[:, None]
+        cells, table = (x.keep(known.gather(1, x["owner"])) for x in (self.cells, self.keyframes.table))
+        return replace(self, cells=cells, keyframes=replace(self.keyframes, table=table))
 
     def contents(self) -> Contents:
         """What a state keeps."""
