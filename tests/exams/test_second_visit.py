@@ -38,7 +38,7 @@ def test_the_odometry_goes_on_from_the_last_position_and_keeps_its_steps_and_its
 
 
 def test_a_learned_memory_finds_itself_and_one_that_believes_the_odometry_does_not(files, tmp_path):
-    options = ["--data", *files[:2], "--other", files[2], "--frames", "6", "--starts", "2", "--tries", "2"]
+    options = ["--data", *files[:2], "--other", files[2], "--frames", "9", "--starts", "2", "--tries", "2"]
     memories = ["--memory", "learned-rgbd", "warp", "--no_controls"]
     assert main(["eval", "second-visit", *memories, *options, "--out", str(tmp_path)]) == 0
     learned, warp = json.loads((tmp_path / "results.json").read_text())["rows"]

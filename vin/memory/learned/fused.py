@@ -80,7 +80,7 @@ def splat_cells(
         cells["features"],
         camera,
         map_from_target,
-        opacity=0.8,
+        opacity=0.8 - 0.4 * _doubt(cells),
         radius=_TIGHT * cells["size"],
         softness=softness,
         mask=layers,
@@ -135,7 +135,7 @@ class CellDecoder(nn.Module):
     def _shape(self, cells: Table, one_row: bool) -> tuple[Tensor, Tensor]:
         """Each cell's opacity in the wide and the thin layer, and its radius in the wide one."""
         weight, size, precision = (cells[name].where(cells.mask, 1.0) for name in ("weight", "size", "precision"))
-        doubt, sharpness = cells["free"] / weight.clamp_max(4).add(1), (precision / weight * size**2).log() / 6
+        doubt, sharpness = _doubt(cells), (precision / weight * size**2).log() / 6
         cues = [maturity(weight), doubt, (size * 10).log(), sharpness, cells["normal"].norm(dim=-1)]
         shape = self.shape(torch.stack(cues, -1))
         radius = size * _WIDE * (shape[..., 2] / 4).exp()
@@ -155,6 +155,11 @@ class CellDecoder(nn.Module):
         """The layers and the cues of what `render` gave, with the views flattened."""
         *parts, cues = drawn["layers"].flatten(0, 1).split([self.features, 1, 1] * self.layers + [CUES], 1)
         return [Layer(*parts[first : first + 3]) for first in range(0, len(parts), 3)], cues
+
+
+def _doubt(cells: Table) -> Tensor:
+    """``[B, N]``, which nears 1 as rays pass through a cell, until it is erased."""
+    return cells["free"].where(cells.mask, 0) / cells["weight"].where(cells.mask, 1.0).clamp_max(4).add(1)
 
 
 def _depth(layer: Splat) -> Tensor:
