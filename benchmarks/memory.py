@@ -20,7 +20,7 @@ from stored_walks import room_walk, write_frame_folder
 
 from vin.data import Episode, worlds
 from vin.errors import InputError
-from vin.exams.report import print_table
+from vin.exams.report import Report, print_table
 from vin.exams.revisit.methods import load_methods
 from vin.memory import Frames, Memory, MemoryState
 
@@ -160,15 +160,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     for sensor, names in named.items():
         parser.add_argument(f"--{sensor}", nargs="*", default=names.split(), metavar="MEMORY", help=f"({names})")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the length of every walk (1)")
+    parser.add_argument("--out", help="a folder for results.json")
     Meter.add_options(parser)
     options = parser.parse_args(argv)
     meter = Meter(options.device, options.cpu_time)
     try:
+        report, kept = options.out and Report(options.out, vars(options)), []
         for name in options.parts:
             part, title = PARTS[name]
             with torch.no_grad():
                 rows = list(part(options, meter))
             print_table(rows, [column for row in rows for column in row], f"{title}; {meter}")
+            kept += [{"part": name} | row for row in rows]
+        if report:
+            report.write(kept)
     except InputError as error:
         parser.error(str(error))
 
