@@ -15,23 +15,22 @@ from vin.modules.constants import constant
 FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
 FIRST_SCALE_SPREAD = 0.01
 _SENSOR_SCALE_SPREAD = 0.02
-TRIAL = 5  # commits, with that of the first frame
-SUSPECT = 0.5  # evidence of drift, from which corrected poses are given out on trial
+DRIFTS, HOLDS = 1, -1  # the verdicts on an odometry
 
 
 class Belief(NamedTuple):
     """What tracking carries from one commit to the next."""
 
     steps: Tensor  # [B], tracked so far, with the first frame
-    commits: Tensor  # [B]
     covariance: Tensor  # [B, 6, 6], of the committed pose against the map around it, in its own frame
     velocity: Tensor  # [B, 6, 13], the last step's error per standard deviation of that pose's and its own; the step
     roots: Tensor  # [B, 3, 2, 3, 3], of the covariances of `FIRST_SPREADS`, over those guesses, less the identity
     bias: Tensor  # [B, 6, 12], sums for regressing a step's error on the step
     axis: Tensor  # [B, 3], in the camera's frame, about which the walk has mostly turned
     misfit: Tensor  # [B, 6], the motion that the map asked of the committed frame's odometry
-    scatter: Tensor  # [B], by how much that changes from one frame to the next
-    drift: Tensor  # [B], the evidence that the odometry drifts; from 1 on it is corrected
+    offset: Tensor  # [B, 6], from the committed pose to that odometry
+    evidence: Tensor  # [B], that the odometry drifts
+    verdict: Tensor  # [B], 0 while it is on trial
     grain: Tensor  # [B], the depth's relative noise from pixel to pixel
     warp: Tensor  # [B], its relative error beyond that and its scale
     log_scale_spread: Tensor  # [B], of a frame's depth scale, over the first guess at it
@@ -40,7 +39,7 @@ class Belief(NamedTuple):
 
     @classmethod
     def empty(cls, like: Tensor) -> Belief:
-        shapes = (), (), (6, 6), (6, 13), (3, 2, 3, 3), (6, 12), (3,), (6,), *[()] * 7
+        shapes = (), (6, 6), (6, 13), (3, 2, 3, 3), (6, 12), (3,), (6,), (6,), *[()] * 7
         return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
 
     def to(self, dtype: torch.dtype) -> Belief:
@@ -75,11 +74,14 @@ class Belief(NamedTuple):
         return self.scale_spread() < _SENSOR_SCALE_SPREAD
 
     def drifts(self) -> Tensor:
-        return self.drift >= 1
+        return self.verdict == DRIFTS
+
+    def holds(self) -> Tensor:
+        return self.verdict == HOLDS
 
     def is_on_trial(self) -> Tensor:
         """``[B]``: it is too early to say whether the odometry drifts. See `drift`."""
-        return ~self.drifts() & (self.commits < TRIAL)
+        return self.verdict == 0
 
 
 def worth_of_depth(scale_spread: Tensor) -> Tensor:

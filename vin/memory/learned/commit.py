@@ -33,7 +33,7 @@ def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track,
     """For ``items`` ``[B]``."""
     rows = track.rows
     if track.acquittal is not None:
-        passed = items & before.belief.is_on_trial() & ~track.belief.is_on_trial() & ~track.belief.drifts()
+        passed = items & track.belief.holds() & ~before.belief.holds()
         before = _on_the_odometry(before, track.acquittal.where(passed), passed)
     if before.scale is not None:
         before, rows = commit_depth(memory.encode, before, rows.keep(items[:, None]), track.smoothed, chunk.camera)
@@ -91,5 +91,6 @@ def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Com
     motions = motion[:, None].expand(*places.mask.shape)
     atlas = replace(committed.atlas, places=places.update(anchor=(motions @ PoseTW(places["anchor"])).tensor()))
     given = atlas.map_from_place(table["owner"]).inverse() @ PoseTW(table["odometry"])
-    keyframes = replace(committed.keyframes, table=table.update(pose=given.tensor()).where(items, table))
+    given = given.where(items[:, None] & (table["frame"] >= 0), PoseTW(table["pose"]))
+    keyframes = replace(committed.keyframes, table=table.update(pose=given.tensor()))
     return replace(committed, cells=move(committed.cells, motions), atlas=atlas, keyframes=keyframes)

@@ -20,6 +20,8 @@ from vin.modules.constants import constant
 from vin.modules.table import Table
 
 _FEW = 60  # matches, which can agree by chance
+_NO_FIT = 10  # matches
+_RIDGE = 30.0  # per square metre or radian; it keeps the misfit small in directions that a frame does not hold
 _OUT_OF_STEP = (1e-4, 0.005)  # radians; the least and the most
 _BY_SHAPE = (Stage(0.15, 0, 1, 192), Stage(0.05, 0, 1, 192), Stage(0.015, 0, 1, 192))
 _BY_LOOK = (Stage(0.05, 2, 4, 256), Stage(0.015, 1, 4, 512), Stage(0.005, 0, 3, 512))
@@ -56,6 +58,16 @@ class Measurement(NamedTuple):
         slopes, wanted = self.rows.split([6, 1], -1)
         slopes = slopes @ turn.mT
         return slopes.mT @ torch.cat([slopes, wanted + slopes @ rigid.to_vector(apart)[..., None]], -1)
+
+    def solved(self, reference_from_camera: Tensor) -> tuple[Tensor, Tensor]:
+        """The motion ``[B, L, 6]`` that the frames ask of this camera, and its covariance."""
+        information, pull = self.about(reference_from_camera).split([6, 1], -1)
+        covariance = torch.linalg.inv_ex(information + constant((_RIDGE,) * 6, pull).diag()).inverse
+        return (covariance @ pull)[..., 0], covariance
+
+    def is_made(self) -> Tensor:
+        """``[B, L]``: whether enough points agreed to call it a fit."""
+        return self.matches > _NO_FIT
 
 
 MEASUREMENT = 16 + 42 + len(Measurement._fields) - 2

@@ -17,7 +17,7 @@ _MOST_WARP = 0.04  # of the depth
 _LEAST_SPREADS = ((2e-4, 2e-4), (0.05, 0.15), (2e-5, 2e-5))  # like `FIRST_SPREADS`
 _MOST_SPREADS = ((0.6, 0.6), (5.0, 15.0), (2.0, 2.0))
 _LEAST_SCALE_SPREAD, _MOST_SCALE_SPREAD = 3e-4, 0.07
-_REMEMBERED_STEPS = 30
+_REMEMBERED_STEPS, _RECENT = 30, 0.25  # at first only that share of the steps, so that the first guess soon goes
 _CAUTION = 1.3  # an acceleration keeps its sign for a while, so the best fit to single steps would lag
 _ACCELERATION_RATE, _DEPTH_RATE = 0.15, 0.4  # shares of the way that an estimate moves at each commit
 _BIAS_KEPT = 0.995  # of its evidence, at each commit
@@ -34,7 +34,7 @@ def revise_spreads(belief: Belief, found: Tensor, expected: Tensor, frames: Tens
     count, steps = (x.clamp_min(1)[:, None, None, None] for x in (frames, belief.steps))
     measured, axes = torch.linalg.eigh(expected)
     measured = measured.clamp_min(0)
-    rate = (4 * measured).clamp(0.3 * count, count) / (steps.clamp_max(_REMEMBERED_STEPS) + count)
+    rate = (4 * measured).clamp(0.3 * count, count) / ((_RECENT * steps).clamp_max(_REMEMBERED_STEPS) + count)
     rate[:, 2] = (12 / steps[:, 0]).clamp(_ACCELERATION_RATE, 1)
     floor, caution = constant(((0.01, 0.01, 0.001), (1, 1, _CAUTION)), found)[..., None, None]
     weigh = axes * (rate / (measured + floor)).sqrt()[..., None, :] @ axes.mT

@@ -14,8 +14,6 @@ from vin.memory.learned.measure import Measurement
 from vin.memory.learned.noise import revise_bias, revise_depth, revise_spreads
 from vin.memory.learned.prior import Momentum, Prior, root
 
-_FEW_MATCHES = 10
-
 
 class Tracked(NamedTuple):
     prior: Prior
@@ -28,10 +26,8 @@ class Tracked(NamedTuple):
 def revise(belief: Belief, chunk: Tracked, count: Tensor, has_odometry: bool) -> Belief:
     """What is believed after ``count`` ``[B]`` more frames."""
     prior, momentum, found, to_map, frames = chunk
-    # A pose that is left as it was given keeps its misfit.
-    left = belief.misfit * ~(belief.drifts() | belief.is_on_trial())[:, None]
     # Were the covariance a constant to autograd, the match head would gain by doubting all else beside it.
-    unsure = found.covariances[:, -1] + left[..., None] * left[:, None]
+    unsure = found.covariances[:, -1]
     with torch.no_grad():
         errors, covariance = found.errors[:, -1, :, None], torch.linalg.inv_ex(found.precision).inverse
         squares, expected = _of_the_unknowns(errors, covariance, found.trust, has_odometry)
@@ -43,8 +39,7 @@ def revise(belief: Belief, chunk: Tracked, count: Tensor, has_odometry: bool) ->
             belief = belief._replace(velocity=velocity)
         belief = revise_spreads(belief, squares, expected, count)
         belief = revise_bias(belief, prior.causes, _mistakes(prior, errors) * has_odometry)
-        matched = frames & (to_map.matches > _FEW_MATCHES)
-        belief = revise_depth(belief, to_map.scale, to_map.grain, to_map.excess, matched)
+        belief = revise_depth(belief, to_map.scale, to_map.grain, to_map.excess, frames & to_map.is_made())
     return belief._replace(steps=belief.steps + count, covariance=unsure, conflict=to_map.conflict[:, -1].detach())
 
 

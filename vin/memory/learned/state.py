@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vin.geometry import PoseTW
 from vin.memory.learned.atlas import UNCONNECTED, Atlas
-from vin.memory.learned.belief import SUSPECT, Belief
+from vin.memory.learned.belief import Belief
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.light import EVIDENCE
 from vin.memory.learned.recognise import no_descriptors
@@ -63,7 +63,7 @@ class Committed:
     @property
     def reported(self) -> PoseTW:
         """The committed pose as users get it. Odometry that is on trial is given back as it came."""
-        return self.odometry.where(self.belief.is_on_trial() & (self.belief.drift < SUSPECT), self.pose)
+        return self.odometry.where(self.belief.is_on_trial(), self.pose)
 
     def placed(self, items: Tensor) -> Committed:
         """For reading: without those parts of the maps of ``items`` ``[B]`` that are not tied to the current place."""

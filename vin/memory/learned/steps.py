@@ -24,8 +24,8 @@ from vin.modules.table import Table, take_rows
 _AT_ONCE, _SURFACE_POINTS = 16, 400  # frames in a batch, and points of each
 _DEPTH_ERROR = 0.004  # of the depth, between two frames of which nothing more is known
 _SPREADS = (0.1,) * 6 + (0.01,)  # of a start: radians, metres, and the log of the depth's scale
-_NEAR = (Stage(0.1, 3, 5, 200), Stage(0.05, 2, 5, 200), Stage(0.015, 1, 4, 400))
-_WIDE = (Stage(0.2, 3, 5, 100, keep=4), Stage(0.05, 2, 5, 200, keep=1), Stage(0.015, 1, 4, 400))
+_NEAR = (Stage(0.1, 3, 4, 200), Stage(0.05, 2, 4, 200), Stage(0.015, 1, 3, 200), Stage(0.005, 0, 3, 400))
+_WIDE = (Stage(0.2, 3, 5, 100, keep=4), Stage(0.05, 2, 5, 200, keep=1), *_NEAR[2:])
 # The score under which more starts are tried, and the lead that they need; with odometry, and without.
 _DOUBTED = {True: (0.55, 0.1), False: (0.7, 0.0)}
 _POOR = 0.58  # a score, under which the turns are tried about the step before too

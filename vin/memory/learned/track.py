@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import PoseTW, rigid
-from vin.memory.learned.belief import SUSPECT, Belief, worth_of_depth
+from vin.memory.learned.belief import DRIFTS, Belief, worth_of_depth
 from vin.memory.learned.chunk import Chunk
-from vin.memory.learned.drift import count_commit, weigh_drift
+from vin.memory.learned.drift import weigh_drift
 from vin.memory.learned.estimate import estimate
 from vin.memory.learned.lost import find_jump, find_lookalike, is_right
 from vin.memory.learned.measure import Expectation, Measurement, measure_poses
@@ -81,33 +81,29 @@ class Tracker(nn.Module):
         kept = ~lost[..., None, None]
         of_poses = to_map.about(prior.poses) * kept
         found = estimate(prior, of_poses, of_steps, momentum)
-        on_trial = belief.is_on_trial()[:, None]
-        given = PoseTW(rows["odometry"]).where(on_trial & frames, PoseTW(rows["pose"]))
-        if has_odometry and not belief.drifts().all():
-            depth = chunk.typical_depth() if is_followed else None
-            evidence = weigh_drift(to_map, given.matrix().double(), of_poses, frames & ~lost, belief, depth)
-            belief = belief._replace(**{name: x[:, -1] for name, x in evidence._asdict().items()})
-            drifts = evidence.drift >= torch.where(on_trial, SUSPECT, 1)
-        else:
-            belief, drifts = belief._replace(drift=torch.ones_like(belief.drift)), frames
+        belief = belief if has_odometry else belief._replace(verdict=torch.full_like(belief.verdict, DRIFTS))
+        raw, carried, held = PoseTW(rows["odometry"]), PoseTW(rows["pose"]), belief.holds()[:, None]
 
-        def corrected(errors: Tensor, where: Tensor) -> PoseTW:
-            on_poses = prior.on_poses + prior.on_fits[:, 1:]
-            poses = rigid.retract(prior.poses, (on_poses @ errors[..., None])[..., 0])
-            return rigid.as_rigid(poses).to(dtype).where(where & frames, given)
+        def corrected(errors: Tensor) -> Tensor:
+            return rigid.retract(prior.poses, ((prior.on_poses + prior.on_fits[:, 1:]) @ errors[..., None])[..., 0])
 
-        causal = corrected(found.errors, drifts | on_trial)
+        causal = rigid.as_rigid(corrected(found.errors)).to(dtype).where(frames & ~held, carried)
         unsure = found.covariances.detach()[..., 3:, 3:].diagonal(dim1=2, dim2=3).sum(-1)
-        tracked = (is_right(belief.doubt[:, None] + unsure * drifts) * ~lost).to(dtype)
-        rows = rows.update(pose=causal.tensor(), reported=causal.where(drifts, given).tensor(), tracked=tracked)
+        tracked = (is_right(belief.doubt[:, None] + unsure * belief.drifts()[:, None]) * ~lost).to(dtype)
+        reported = raw.where(belief.is_on_trial()[:, None] & frames, causal)
+        rows = rows.update(pose=causal.tensor(), reported=reported.tensor(), tracked=tracked)
         if not commits:
             return Track.as_given(rows, committed.belief)
-        belief = count_commit(belief, rows.mask.sum(1))
-        is_held = ~(belief.drifts() | belief.is_on_trial())[:, None]
         belief = revise(belief, Tracked(prior, momentum, found, to_map, frames & ~lost), rows.mask.sum(1), has_odometry)
-        smoothed = corrected(found.errors[:, -1:], frames)
-        undone = (given[:, -1] @ smoothed[:, -1].inverse()) if (is_held & on_trial).any() else None
-        return Track(rows, given.where(is_held, smoothed), lost[:, -1], belief.to(dtype), undone)
+        smoothed = corrected(found.errors[:, -1:])
+        if has_odometry:
+            belief = weigh_drift(belief, to_map, path, frames & ~lost, smoothed[:, -1], raw[:, -1].matrix().double())
+        smoothed, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
+        # A pose that is left as it was given keeps its misfit.
+        left = belief.misfit * holds
+        belief = belief._replace(covariance=belief.covariance + left[..., None] * left[:, None])
+        undone = (raw[:, -1] @ smoothed[:, -1].inverse()) if (holds & ~held).any() else None
+        return Track(rows, carried.where(held, raw).where(holds, smoothed), lost[:, -1], belief.to(dtype), undone)
 
     def _measured(self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation) -> Table:
         """``rows``, with those that have not yet been measured against the map measured."""

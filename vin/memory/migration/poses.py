@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vin.geometry import PoseTW, rigid
 from vin.memory.learned.atlas import NO_INFORMATION, Atlas
-from vin.memory.learned.belief import FIRST_SPREADS, TRIAL, Belief
+from vin.memory.learned.belief import DRIFTS, FIRST_SPREADS, HOLDS, Belief
 from vin.memory.learned.encode import untracked
 from vin.memory.learned.graph import position_variance
 from vin.memory.learned.recognise import no_descriptors
@@ -39,9 +39,8 @@ def upgrade_poses(contents: Contents) -> Contents:
     drift = (steps > 1) * (1 - old.get("exact", 0 * steps))
     belief = belief._replace(
         steps=steps.clamp_max(1),
-        commits=TRIAL * steps.clamp_max(1),
         axis=PoseTW(old["pose"]).R[:, 2],
-        drift=drift,
+        verdict=torch.where(drift >= 1, DRIFTS, HOLDS) * steps.clamp_max(1),
         warp=old.get("warp", belief.warp),
         log_scale_spread=old.get("wobble", belief.log_scale_spread),
         doubt=position_variance(atlas, drift > 0),
