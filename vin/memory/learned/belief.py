@@ -83,6 +83,12 @@ class Belief(NamedTuple):
         """``[B]``: it is too early to say whether the odometry drifts. See `drift`."""
         return self.verdict == 0
 
+    def decided(self, items: Tensor) -> Belief:
+        """With the trial of ``items`` ``[B]`` ended, as it must before the odometry and the map part ways."""
+        ends = items & self.is_on_trial()
+        verdict = torch.where(self.evidence > 0, DRIFTS, HOLDS).to(self.verdict).where(ends, self.verdict)
+        return self._replace(verdict=verdict, evidence=self.evidence * ~ends)
+
 
 def worth_of_depth(scale_spread: Tensor) -> Tensor:
     """Near 1 for a sensor's depth. A network's errors are smooth, so its matches count for far fewer."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +19,7 @@ from vin.memory.learned.residuals import observable
 from vin.memory.learned.scale import to_map
 from vin.memory.learned.state import Committed
 from vin.memory.learned.track import Track
+from vin.memory.learned.trial import on_the_odometry
 from vin.memory.learned.unwarp import LEFT_OVER, unwarp
 from vin.modules.cells import measured_cells, move
 from vin.modules.constants import constant
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track, items: Tensor) -> Committed:
     """For ``items`` ``[B]``."""
     rows = track.rows
-    if track.acquittal is not None:
-        passed = items & track.belief.holds() & ~before.belief.holds()
-        before = _on_the_odometry(before, track.acquittal.where(passed), passed)
+    if not memory.trust_poses and (passed := items & before.belief.is_on_trial() & track.belief.holds()).any():
+        before = on_the_odometry(before, passed)
+        track = track._replace(smoothed=PoseTW(rows["odometry"]).where(passed[:, None], track.smoothed))
     if before.scale is not None:
         before, rows = commit_depth(memory.encode, before, rows.keep(items[:, None]), track.smoothed, chunk.camera)
         chunk = Chunk.of(rows, chunk.camera, memory.measured_at)
@@ -83,14 +83,3 @@ def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track,
         cells, atlas, pose, correction, belief, keyframes, descriptors, before.light + light, before.scale
     )
     return after.where(items, before)
-
-
-def _on_the_odometry(committed: Committed, motion: PoseTW, items: Tensor) -> Committed:
-    """The map after a ``motion`` ``[B]``, with the keyframes of ``items`` just where the odometry put them."""
-    places, table = committed.atlas.places, committed.keyframes.table
-    motions = motion[:, None].expand(*places.mask.shape)
-    atlas = replace(committed.atlas, places=places.update(anchor=(motions @ PoseTW(places["anchor"])).tensor()))
-    given = atlas.map_from_place(table["owner"]).inverse() @ PoseTW(table["odometry"])
-    given = given.where(items[:, None] & (table["frame"] >= 0), PoseTW(table["pose"]))
-    keyframes = replace(committed.keyframes, table=table.update(pose=given.tensor()))
-    return replace(committed, cells=move(committed.cells, motions), atlas=atlas, keyframes=keyframes)

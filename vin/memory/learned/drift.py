@@ -30,12 +30,14 @@ _SMOOTH = 0.003  # the warp that is half way between the two
 _OF_FITS = 8.0  # times the variance that a fit claims
 _FORGIVEN = 0.4  # of the correction, at each commit on trial; else the tracker's own drift would add up to a verdict
 _ONCE_PASSED = 2.0  # times the tolerance, since nothing is forgiven then
-_STRIDE = 0.2  # metres; a longer step clears the odometry as several would
+_STRIDE = 0.2  # metres; a longer step counts as several
 _MOST_SCORE, _DECISIVE = 5.0, 12.0
 
 
 @torch.no_grad()
-def weigh_drift(belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor) -> Belief:
+def weigh_drift(
+    belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor
+) -> Belief:
     """The verdict after the ``frames`` ``[B, L]`` of a chunk.
 
     Args:
@@ -56,18 +58,19 @@ def weigh_drift(belief: Belief, to_map: Measurement, path: Tensor, frames: Tenso
     warp = belief.warp.square()[:, None]
     ideal, real = constant((_IDEAL, _REAL), warp).square()
     share, held = warp / (warp + _SMOOTH**2) / worth_of_depth(belief.scale_spread())[:, None].sqrt(), belief.holds()
-    share = share * torch.where(held, _ONCE_PASSED**2, 1)[:, None]
-    tolerance = (covariance * (0.5 + _OF_FITS * share)[..., None, None]) + ideal.addcmul(real, share).diag_embed()[:, None]
+    strides = (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
+    share = (share * (strides * torch.where(held, _ONCE_PASSED, 1)[:, None]).square())[..., None]
+    tolerance = covariance * (0.5 + _OF_FITS * share[..., None]) + ideal.addcmul(real, share).diag_embed()
     motions = torch.stack([misfit, change, rigid.to_vector(travel[:, 1:])], -1)
     size, jitter, moved = (motions * torch.linalg.solve_ex(tolerance, motions).result).sum(-2).unbind(-1)
     scores = ((size / (jitter + 1)).sqrt() - 1).clamp_max(_MOST_SCORE)
     # At rest, any odometry looks good.
-    worth = moved / (1 + moved) * (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
+    worth = moved / (1 + moved) * strides
     sums = belief.evidence[:, None] + (scores.where(scores > 0, scores * worth) * frames).cumsum(1)
     evidence = sums[:, -1] - sums.amin(1).clamp_max(0) * held
 
     offset, corrected = rigid.between(found, torch.stack([given[:, -1], raw]))
-    is_far = (extent(corrected) > 2 * REACHABLE) & ~held  # as after a kidnap
+    is_far = (extent(corrected) > 2 * REACHABLE) & ~held  # as after a closure
     passes = (evidence < -_DECISIVE) & ~is_far
     verdict = belief.verdict.masked_fill((evidence > _DECISIVE) | is_far, DRIFTS).masked_fill(passes, HOLDS)
     forgiven = offset * (verdict == HOLDS).to(offset).add(verdict == 0, alpha=_FORGIVEN)[:, None]

@@ -57,6 +57,7 @@ from vin.memory.learned.state import Committed
 from vin.memory.learned.steps import are_measured, measure_steps
 from vin.memory.learned.streaming import quickly
 from vin.memory.learned.track import Track, Tracker
+from vin.memory.learned.trial import as_read
 from vin.memory.learned.write import Writer
 from vin.memory.migration.states import upgrade_state
 from vin.memory.records import Frames, Queries
@@ -201,7 +202,8 @@ class LearnedMemory(Memory):
                 tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
                 reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
                 if index in asked:
-                    answers.draw(asked_in == index, asked_at, committed.placed(visit > 0), chunk, track)
+                    shown, seen = (committed, rows) if self.trust_poses else as_read(committed, rows)
+                    answers.draw(asked_in == index, asked_at, shown.placed(visit > 0), chunk, track._replace(rows=seen))
                 if index in schedule.last_chunks:
                     is_first = index == min(schedule.last_chunks)
                     pending = rows if is_first else rows.where(schedule.last_chunk == index, pending)
@@ -279,7 +281,8 @@ class LearnedMemory(Memory):
         contents = upgrade_state(state, self.encoding).contents
         home, pending = contents["home"], contents["pending"]
         assert isinstance(home, Tensor) and isinstance(pending, Table)
-        return Committed.of(contents).placed(resumed_at(state) > 0), PoseTW(home), pending
+        committed, pending = as_read(Committed.of(contents), pending)
+        return committed.placed(resumed_at(state) > 0), PoseTW(home), pending
 
     def _open(self, state: MemoryState, arriving: Table) -> tuple[Committed, Table]:
         pending = state.contents["pending"] if state.contents else arriving.map(lambda x: torch.zeros_like(x[:, :1]))

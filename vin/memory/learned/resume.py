@@ -65,5 +65,5 @@ def begun(track: Track, rows: Table, belief: Belief, items: Tensor) -> Track:
         rows=rows.where(items, track.rows),
         smoothed=PoseTW(rows["pose"]).where(items[:, None], track.smoothed),
         lost=track.lost | items,
-        belief=Belief(*(a.where(align(items, a), b) for a, b in zip(belief, track.belief, strict=True))),
+        belief=Belief(*(a.where(align(items, a), b) for a, b in zip(belief.decided(items), track.belief, strict=True))),
     )

@@ -35,7 +35,6 @@ class Track(NamedTuple):
     smoothed: PoseTW  # [B, L], from the whole chunk
     lost: Tensor  # [B], at the last frame
     belief: Belief
-    acquittal: PoseTW | None = None  # [B], the correction to undo, where the odometry has just passed its trial
 
     @property
     def causal(self) -> PoseTW:
@@ -98,12 +97,12 @@ class Tracker(nn.Module):
         smoothed = corrected(found.errors[:, -1:])
         if has_odometry:
             belief = weigh_drift(belief, to_map, path, frames & ~lost, smoothed[:, -1], raw[:, -1].matrix().double())
+            belief = belief.decided(lost[:, -1])
         smoothed, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
         # A pose that is left as it was given keeps its misfit.
         left = belief.misfit * holds
         belief = belief._replace(covariance=belief.covariance + left[..., None] * left[:, None])
-        undone = (raw[:, -1] @ smoothed[:, -1].inverse()) if (holds & ~held).any() else None
-        return Track(rows, carried.where(held, raw).where(holds, smoothed), lost[:, -1], belief.to(dtype), undone)
+        return Track(rows, carried.where(holds, smoothed), lost[:, -1], belief.to(dtype))
 
     def _measured(self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation) -> Table:
         """``rows``, with those that have not yet been measured against the map measured."""
