@@ -120,9 +120,9 @@ class Correspondences:
     unlike: Tensor  # the distance between the two's features
     cues: Tensor  # [..., CUES]
 
-    def conflict(self) -> Tensor:
+    def conflict(self, among: Tensor | bool = True) -> Tensor:
         """Of the cells that each frame shows, the share that it sees through or that look different, ``[B, L]``."""
-        through, matched = self.passed > 1, self.agreement > 0.5
+        through, matched = (self.passed > 1) & among, (self.agreement > 0.5) & among
         return (through | matched & (self.unlike > _UNLIKE)).sum(-1) / (through | matched).sum(-1).clamp_min(1)
 
 

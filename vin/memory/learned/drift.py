@@ -31,12 +31,12 @@ _OF_FITS = 8.0  # times the variance that a fit claims
 _FORGIVEN = 0.4  # of the correction, at each commit on trial; else the tracker's own drift would add up to a verdict
 _ONCE_PASSED = 2.0  # times the tolerance, since nothing is forgiven then
 _STRIDE = 0.2  # metres; a longer step counts as several
-_MOST_SCORE, _DECISIVE = 5.0, 12.0
+_MOST_SCORE, _DECISIVE = 5.0, 10.0
 
 
 @torch.no_grad()
 def weigh_drift(
-    belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor
+    belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor, unsure: Tensor
 ) -> Belief:
     """The verdict after the ``frames`` ``[B, L]`` of a chunk.
 
@@ -60,6 +60,8 @@ def weigh_drift(
     share, held = warp / (warp + _SMOOTH**2) / worth_of_depth(belief.scale_spread())[:, None].sqrt(), belief.holds()
     strides = (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
     share = (share * (strides * torch.where(held, _ONCE_PASSED, 1)[:, None]).square())[..., None]
+    # On trial the map was written where the tracker thought best, however unsure it was.
+    covariance = covariance + (unsure * ~held[:, None, None])[:, None]
     tolerance = covariance * (0.5 + _OF_FITS * share[..., None]) + ideal.addcmul(real, share).diag_embed()
     motions = torch.stack([misfit, change, rigid.to_vector(travel[:, 1:])], -1)
     size, jitter, moved = (motions * torch.linalg.solve_ex(tolerance, motions).result).sum(-2).unbind(-1)

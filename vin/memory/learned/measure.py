@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vin.geometry import rigid
-from vin.memory.learned.associate import associate, shortlist, support
+from vin.memory.learned.associate import Correspondences, associate, fall, shortlist, support
 from vin.memory.learned.belief import worth_of_depth
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.noise import depth_errors
@@ -80,6 +80,7 @@ class Expectation(NamedTuple):
     covariance: Tensor  # [B, L, 6, 6]
     scale_spread: Tensor  # [B, L]
     slips: Tensor  # [B, L, 2, 6], a unit turn about the walk's usual axis, and the travel since the last commit
+    step: Tensor | None = None  # [B, L, 4, 4], from the frame before
 
 
 def search_map(reference: Reference, chunk: Chunk, levels: tuple[Level, ...], expected: Expectation) -> Fit:
@@ -117,6 +118,14 @@ def measure_poses(
         sums = sums.times(worth_of_depth(expected.scale_spread)).loosened(spread).plus(seen.loosened(spread))
         sums = sums.if_right(fit.sums.agreed / (fit.sums.compared + _FEW))
     equations, rescale = pose_equations(sums, chunk.camera, fit.scale, expected.scale_spread)
-    scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), found.conflict().to(fit.scale)
+    scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), _sudden(found, chunk, expected).to(fit.scale)
     judged = sums.agreed.detach(), support(found, chunk), scale, conflict, grain, excess
     return Measurement(fit.pose, whitened(equations).to(scale), torch.ones_like(scale), *judged).packed()
+
+
+@torch.no_grad()
+def _sudden(found: Correspondences, chunk: Chunk, expected: Expectation) -> Tensor:
+    """The conflict with cells that were in view a frame before. What comes into view may have changed long ago."""
+    assert expected.step is not None
+    before = found.position @ expected.step[..., :3, :3].mT + expected.step[..., None, :3, 3]
+    return found.conflict(fall(before, chunk.camera).inside)

@@ -96,7 +96,15 @@ class Tracker(nn.Module):
         belief = revise(belief, Tracked(prior, momentum, found, to_map, frames & ~lost), rows.mask.sum(1), has_odometry)
         smoothed = corrected(found.errors[:, -1:])
         if has_odometry:
-            belief = weigh_drift(belief, to_map, path, frames & ~lost, smoothed[:, -1], raw[:, -1].matrix().double())
+            belief = weigh_drift(
+                belief,
+                to_map,
+                path,
+                frames & ~lost,
+                smoothed[:, -1],
+                raw[:, -1].matrix().double(),
+                committed.belief.covariance.double(),
+            )
             belief = belief.decided(lost[:, -1])
         smoothed, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
         # A pose that is left as it was given keeps its misfit.
@@ -111,7 +119,7 @@ class Tracker(nn.Module):
         if done == rows.rows:
             return rows
         fresh, chunk = rows.map(lambda x: x[:, done:]), chunk[:, done:].warped(committed.belief.warp)
-        expected = Expectation(*(x[:, done:].to(rows["pose"]) for x in expected))
+        expected = Expectation(*(x[:, done:].to(rows["pose"]) for x in expected if x is not None))
         near, levels = committed.atlas.near(settings.local_radius), pyramid(fresh, chunk.camera, settings.is_colour)
         cells = measured_cells(committed.cells.keep(near.gather(1, committed.cells["owner"])), settings.measured_at)
         texture = keyframe_texture(committed, near, expected.pose, chunk, settings.is_colour) if levels else ()
@@ -131,4 +139,4 @@ def _expectation(prior: Prior, of_steps: Tensor | None, start: Tensor, belief: B
     travel = (poses[..., None, :3, 3] - start[:, None, None, :3, 3]) @ poses[..., :3, :3]
     slips = torch.cat([pad(belief.axis[:, None, None].expand_as(travel), (0, 3)), pad(travel, (3, 0))], 2)
     spread = belief.scale_spread()[:, None].expand(poses.shape[:2])
-    return Expectation(poses, prior.on_poses @ prior.on_poses.mT, spread, slips)
+    return Expectation(poses, prior.on_poses @ prior.on_poses.mT, spread, slips, prior.steps)
