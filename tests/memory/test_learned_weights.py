@@ -165,7 +165,7 @@ def test_the_match_head_earns_its_place_among_chairs():
 
     def error():
         paths = level(memory(walk.frames()).poses), level(walk.world_from_camera)
-        found, true = (yaw_pose.between(path[:, :-10], path[:, 10:]) for path in paths)
+        found, true = (yaw_pose.between(path[:, 24:-10], path[:, 34:]) for path in paths)
         return (found - true)[..., 1:].norm(dim=-1).median()
 
     with_head, memory.tracker.matcher.information.learned = error(), False

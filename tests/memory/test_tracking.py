@@ -133,6 +133,33 @@ def test_drift_that_begins_after_the_trial_is_corrected():
     assert slide.max() > 0.2 and error(poses, still)[-1] < 0.08
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_drift_that_was_out_of_sight_during_the_trial_is_corrected(seed):
+    """Along a corridor, until its end comes within the laser's reach."""
+    t = torch.arange(100.0)
+    poses = PoseTW.level_camera(0 * t, torch.stack([0.1 * t, 0 * t], -1))
+    truth = cast(AngularCamera(math.pi, 90), poses.matrix(), [-1e4, -1, -1], [11, 1, 1], reach=7)
+    slide = 0.04 * torch.randn(100, 1, generator=torch.Generator().manual_seed(seed)).cumsum(0) * torch.eye(3)[0]
+    found = track(truth.replace(odom_from_camera=PoseTW.from_Rt(poses.R, poses.t + slide)[None])).poses
+    assert slide[75:, 0].std() > 0.04 and (found.t[0] - poses.t)[75:, 0].std() < 0.01
+
+
+def test_poses_that_a_slip_interrupts_are_corrected_once():
+    truth = scanned_room(count=60)
+    poses = truth.odom_from_camera
+    slipped = PoseTW.from_Rt(poses.R, poses.t + 0.2 * (torch.arange(60) >= 30)[:, None] * torch.eye(3)[0])
+    errors = error(track(truth.replace(odom_from_camera=slipped)).poses, truth)
+    assert errors[:30].max() < 1e-3 and errors[40:].max() < 0.03
+
+
+@torch.no_grad()
+def test_a_walk_that_ends_before_the_verdict_is_kept_at_its_odometry():
+    truth = open_ground(count=12)
+    memory = load_memory("learned-rgbd")
+    path = memory.trajectory(memory.observe(None, truth))
+    assert (path.pose.t - truth.odom_from_camera.take(path.frame).t).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize("mount", [(0, 0, 0), UPSIDE_DOWN])
 def test_a_laser_corrects_its_drift_either_way_up(mount):
     truth = scanned_room(mount)
@@ -176,6 +203,6 @@ def test_a_hand_held_camera(recording, noise, metres):
     episode = open_recording(recording("tum_episodes/fr1_xyz.npz")).read(slice(0, 240, 3))
     frames = add_drift(episode, noise or 0).frames()
     poses = track(frames.replace(odom_from_camera=None) if noise is None else frames).poses
-    ours, true = (path.t[0] - path.t[0].mean(0) for path in (poses, episode.world_from_camera))
+    ours, true = (path.t[0, 32:] - path.t[0, 32:].mean(0) for path in (poses, episode.world_from_camera))
     left, _, right = torch.linalg.svd(ours.T @ true)
     assert (ours @ left @ right - true).square().sum(1).mean().sqrt() < metres

@@ -24,11 +24,12 @@ def find_jump(to_map: Measurement, to_previous: Measurement, steps: Tensor | Non
     return frames & calm & (is_unlike | ~follows & (before > 0.4) & (share < 0.3 * before))
 
 
-def find_lookalike(conflict: Tensor, frames: Tensor, belief: Belief) -> Tensor:
+def find_lookalike(to_map: Measurement, frames: Tensor, belief: Belief) -> Tensor:
     """The frames that fit the map and yet suddenly contradict it, in a world that stood still."""
-    before = torch.cat([belief.conflict[:, None], conflict.where(frames, belief.conflict[:, None])[:, :-1]], 1)
+    last = belief.conflict[:, None]
+    before = torch.cat([last, to_map.conflict.where(frames, last)[:, :-1]], 1)
     still = (belief.warp < _STILL_WORLD) & (belief.steps > 8)
-    return frames & still[:, None] & (before < _SUDDEN_CONFLICT / 8) & (conflict > _SUDDEN_CONFLICT)
+    return frames & still[:, None] & (before < _SUDDEN_CONFLICT / 8) & (to_map.sudden > _SUDDEN_CONFLICT)
 
 
 def is_right(variance: Tensor) -> Tensor:

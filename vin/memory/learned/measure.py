@@ -40,6 +40,7 @@ class Measurement(NamedTuple):
     support: Tensor  # the share of the view that the reference accounts for
     scale: Tensor  # the log of the factor that makes the frame's depth fit
     conflict: Tensor  # the share of the cells shown that are seen through or look different
+    sudden: Tensor  # the same, of those that were in view a frame before
     grain: Tensor  # the depth's relative error, as it was believed to be
     excess: Tensor  # the squared relative misfit of the depth, beyond that
 
@@ -118,8 +119,16 @@ def measure_poses(
         sums = sums.times(worth_of_depth(expected.scale_spread)).loosened(spread).plus(seen.loosened(spread))
         sums = sums.if_right(fit.sums.agreed / (fit.sums.compared + _FEW))
     equations, rescale = pose_equations(sums, chunk.camera, fit.scale, expected.scale_spread)
-    scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), _sudden(found, chunk, expected).to(fit.scale)
-    judged = sums.agreed.detach(), support(found, chunk), scale, conflict, grain, excess
+    scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), found.conflict().to(fit.scale)
+    judged = (
+        sums.agreed.detach(),
+        support(found, chunk),
+        scale,
+        conflict,
+        _sudden(found, chunk, expected).to(scale),
+        grain,
+        excess,
+    )
     return Measurement(fit.pose, whitened(equations).to(scale), torch.ones_like(scale), *judged).packed()
 
 

@@ -53,16 +53,8 @@ class _Pairs(NamedTuple):
         covariance = spreads.square().diag().expand(*starts.shape[:2], 7, 7)
         fit = search(reference, self.chunk, self.levels, starts, covariance, stages, of_steps=True)
         equations, _ = pose_equations(fit.sums.if_right(fit.score), self.chunk.camera, fit.scale, 2 * spreads[6])
-        zero = torch.zeros_like(fit.scale)
-        judged = (
-            (reference.surface[:, :, 7].mean(-1) > 0.1).to(zero),
-            fit.sums.agreed,
-            fit.score,
-            fit.scale,
-            zero,
-            zero,
-            zero,
-        )
+        made, zero = (reference.surface[:, :, 7].mean(-1) > 0.1).to(fit.scale), torch.zeros_like(fit.scale)
+        judged = made, fit.sums.agreed, fit.score, fit.scale, *[zero] * 4
         return Measurement(fit.pose, whitened(equations).to(zero), *judged).packed()
 
     def retry(self, measured: Tensor, which: Tensor, starts: Tensor, stages: Sequence[Stage], lead: float) -> Tensor:

@@ -75,7 +75,7 @@ class Tracker(nn.Module):
         seeing = frames & ((chunk.nearest > 0).to(dtype).mean(-1) > 0.1)
         lost = find_jump(to_map, to_previous, prior.reported if has_odometry else None, seeing)
         if self.settings.steady_look:
-            lost = lost | find_lookalike(to_map.conflict, frames, belief)
+            lost = lost | find_lookalike(to_map, frames, belief)
         lost = lost.cumsum(1) > 0
         kept = ~lost[..., None, None]
         of_poses = to_map.about(prior.poses) * kept

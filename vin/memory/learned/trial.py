@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from vin.geometry import PoseTW
+from vin.memory.learned.keyframes import map_from_keyframes
 from vin.memory.learned.state import Committed
 from vin.modules.cells import move
 from vin.modules.table import Table
@@ -13,7 +15,11 @@ from vin.modules.table import Table
 def on_the_odometry(committed: Committed, items: Tensor) -> Committed:
     """With the correction of ``items`` ``[B]`` undone, and their keyframes just where the odometry put them."""
     places, table = committed.atlas.places, committed.keyframes.table
-    motions = committed.correction.inverse().where(items)[:, None].expand(*places.mask.shape)
+    # Cells go with the last keyframe of their place.
+    row = torch.arange(table.rows, device=items.device).where(table.mask, -1)
+    last = row.new_full(places.mask.shape, -1).scatter_reduce(1, table["owner"], row, "amax")
+    undone = (PoseTW(table["odometry"]) @ map_from_keyframes(table, committed.atlas).inverse()).take(last.clamp_min(0))
+    motions = undone.where(last >= 0, committed.correction.inverse()[:, None]).where(items[:, None])
     atlas = replace(committed.atlas, places=places.update(anchor=(motions @ PoseTW(places["anchor"])).tensor()))
     given = atlas.map_from_place(table["owner"]).inverse() @ PoseTW(table["odometry"])
     table = table.update(pose=given.where(items[:, None], PoseTW(table["pose"])).tensor())
