@@ -34,9 +34,9 @@ def on_the_odometry(committed: Committed, items: Tensor) -> Committed:
 
 
 def as_read(committed: Committed, rows: Table) -> tuple[Committed, Table]:
-    """The map and its pending ``rows`` for a read: on the odometry, unless the evidence so far is against that."""
+    """The map and its pending ``rows`` as users get them: on the odometry, until that is found to drift."""
     belief = committed.belief
-    items = belief.is_on_trial() & (belief.evidence <= 0) & (belief.steps > 0)
+    items = belief.is_on_trial() & (belief.steps > 0)
     if not items.any():
         return committed, rows
     return on_the_odometry(committed, items), rows.update(
