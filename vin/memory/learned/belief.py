@@ -16,6 +16,7 @@ FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
 FIRST_SCALE_SPREAD = 0.01
 _SENSOR_SCALE_SPREAD = 0.02
 DRIFTS, HOLDS = 1, -1  # the verdicts on an odometry
+DECISIVE = 10.0  # evidence, either way
 
 
 class Belief(NamedTuple):
@@ -86,7 +87,7 @@ class Belief(NamedTuple):
     def decided(self, items: Tensor) -> Belief:
         """With the trial of ``items`` ``[B]`` ended, as it must before the odometry and the map part ways."""
         ends = items & self.is_on_trial()
-        verdict = torch.where(self.evidence > 0, DRIFTS, HOLDS).to(self.verdict).where(ends, self.verdict)
+        verdict = torch.where(self.evidence > DECISIVE / 2, DRIFTS, HOLDS).to(self.verdict).where(ends, self.verdict)
         return self._replace(verdict=verdict, evidence=self.evidence * ~ends)
 
 

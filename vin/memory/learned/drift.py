@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from vin.geometry import rigid
-from vin.memory.learned.belief import DRIFTS, HOLDS, Belief, worth_of_depth
+from vin.memory.learned.belief import DECISIVE, DRIFTS, HOLDS, Belief, worth_of_depth
 from vin.memory.learned.measure import Measurement
 from vin.memory.learned.search import extent
 from vin.modules.constants import constant
@@ -31,7 +31,7 @@ _OF_FITS = 8.0  # times the variance that a fit claims
 _FORGIVEN = 0.4  # of the correction, at each commit on trial; else the tracker's own drift would add up to a verdict
 _ONCE_PASSED = 2.0  # times the tolerance, since nothing is forgiven then
 _STRIDE = 0.2  # metres; a longer step counts as several
-_MOST_SCORE, _DECISIVE = 5.0, 10.0
+_MOST_SCORE = 5.0
 
 
 @torch.no_grad()
@@ -73,8 +73,8 @@ def weigh_drift(
 
     offset, corrected = rigid.between(found, torch.stack([given[:, -1], raw]))
     is_far = (extent(corrected) > 2 * REACHABLE) & ~held  # as after a closure
-    passes = (evidence < -_DECISIVE) & ~is_far
-    verdict = belief.verdict.masked_fill((evidence > _DECISIVE) | is_far, DRIFTS).masked_fill(passes, HOLDS)
+    passes = (evidence < -DECISIVE) & ~is_far
+    verdict = belief.verdict.masked_fill((evidence > DECISIVE) | is_far, DRIFTS).masked_fill(passes, HOLDS)
     forgiven = offset * (verdict == HOLDS).to(offset).add(verdict == 0, alpha=_FORGIVEN)[:, None]
     misfit = misfit[:, -1].addcmul(forgiven, ~held[:, None]) * ~passes[:, None]
     return belief._replace(verdict=verdict, evidence=evidence * ~passes, offset=offset - forgiven, misfit=misfit)
