@@ -11,8 +11,9 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.depth import pending_depth
 from vin.memory.learned.encode import Encoding
 from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
-from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder
+from vin.memory.learned.read import Reader, SceneDecoder
 from vin.memory.learned.scale import from_map, lengths_from_map, to_map
+from vin.memory.learned.scene import Questions, Scene
 from vin.memory.learned.state import Committed
 from vin.memory.learned.track import Track
 from vin.memory.learned.write import Writer
@@ -62,7 +63,8 @@ class Answers:
         order, contexts = question_order(slots, due, self.queries), self._contexts
 
         def joined(*parts: Tensor) -> Tensor:
-            return take_rows(torch.cat(parts, 1) if len(parts) > 1 else parts[0], order)
+            whole = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            return whole if whole.shape[1] == order.shape[1] == 1 else take_rows(whole, order)
 
         whole = {name: joined(*(x[name] for x in drawn)) for name in drawn[0]}
         view = scene_decoder(self.reader, self.decoder)(whole, self.queries.camera)

@@ -12,6 +12,7 @@ from torch.nn.functional import max_pool2d
 
 from vin.geometry import Camera, PoseTW
 from vin.geometry.z_buffer import find_pixels
+from vin.memory.learned.exposure import exposure_gain
 from vin.memory.learned.grids import Size, resize_depth, size_of
 from vin.memory.learned.keyframes import Keyframes, cameras_of
 from vin.modules.filters import resize
@@ -76,6 +77,6 @@ def _recoloured(old: Tensor, new: Tensor, pixel: Tensor, shown: Tensor) -> Tenso
     seen, most, least = (
         around.expand(-1, pixel.shape[1], -1, -1).gather(3, pixel[:, :, None].expand(-1, -1, 9, -1)).split(3, 2)
     )
-    totals = [(x.sum(2) * shown).sum(2) + 1e-3 for x in (seen, old)]
-    exposed = old * (totals[0] / totals[1]).clamp(1 / _MOST_GAIN, _MOST_GAIN)[..., None, None]
+    gain = exposure_gain(old.mean(2, keepdim=True), seen.mean(2, keepdim=True), shown[:, :, None])
+    exposed = old * gain.clamp(1 / _MOST_GAIN, _MOST_GAIN)
     return (exposed.clamp_max(1) - most).maximum(least - exposed).amax(2) > _RECOLOURED

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from vin.memory.learned.consult import consult
 from vin.memory.learned.fused import Fused
 from vin.memory.learned.grids import like
 from vin.memory.learned.latent_blend import LatentBlender, describe_latents
 from vin.memory.learned.proxy import proxy_depth
-from vin.memory.learned.read import Questions, Reader, Scene
+from vin.memory.learned.read import Reader
+from vin.memory.learned.scene import Questions, Scene
 from vin.memory.learned.settings import ReadSettings
 from vin.memory.learned.warp import Sight
 from vin.modules.filters import resize
@@ -20,11 +22,11 @@ class LatentReader(Reader):
     def _candidates(
         self, scene: Scene, questions: Questions, fused: Fused, appearance: Tensor
     ) -> tuple[dict[str, Tensor], Sight]:
-        rows, sources, retrieval, log_prob = self._consult(scene, questions, fused, self.views)
+        rows, sources, retrieval, log_prob = consult(self.retriever, scene, questions, fused, self.views)
         (_, cells, coverage), prior = (x.flatten(0, 1) for x in fused), log_prob.detach().exp()
         inverse_depth = proxy_depth(sources, prior, cells, coverage)
         landing = sources.land(inverse_depth)
-        size = like((questions.camera.height, questions.camera.width), scene.keyframes.size("picture"))
+        size = like(questions.size, scene.keyframes.size("picture"))
         sight = Sight(*(resize(x, size) for x in sources.sight(landing, inverse_depth)))
         # The latents at a keyframe's border also tell of those beyond it.
         within = landing._replace(position=landing.position.clamp(-1, 1))

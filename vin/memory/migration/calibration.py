@@ -10,7 +10,7 @@ from vin.geometry import PoseTW
 from vin.geometry.z_buffer import land
 from vin.memory.learned.grids import resize_depth
 from vin.memory.learned.keyframes import cameras_of
-from vin.memory.learned.read import Scene
+from vin.memory.learned.scene import Scene
 from vin.modules.cells import measured_cells
 
 _FRAMES, _CELLS = 24, 8192

@@ -13,7 +13,8 @@ from torch.nn.functional import pixel_unshuffle
 from vin.geometry import AngularCamera, Camera, PinholeCamera
 from vin.memory.learned.candidates import cell_candidates
 from vin.memory.learned.fused import facing, in_view
-from vin.memory.learned.read import Questions, Reader, Scene, SceneDecoder
+from vin.memory.learned.read import Reader, SceneDecoder
+from vin.memory.learned.scene import Questions, Scene
 from vin.memory.migration.calibration import calibrate
 from vin.memory.migration.networks import SUBSAMPLES, Ranger, Retoucher, Sharpener
 from vin.memory.migration.offers import AT_ONCE, consult, make_offers

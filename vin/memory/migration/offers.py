@@ -9,8 +9,8 @@ from vin.geometry.solver import full_precision
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.grids import resize_depth
 from vin.memory.learned.keyframes import cameras_of
-from vin.memory.learned.read import Questions, Scene
 from vin.memory.learned.retrieve import Retriever
+from vin.memory.learned.scene import Questions, Scene
 from vin.modules.constants import constant
 from vin.modules.surface import pixel_angle
 from vin.modules.table import align

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from vin.memory.learned.exposure import exposure_gain
 from vin.modules.lpips import Lpips
 
 _BLOCKS, _VIEWS, _SIDE = 3, 2, 48  # LPIPS costs far more than a read, so it sees the middle of a few views
@@ -25,10 +26,7 @@ def picture_terms(answer: Tensor, truth: Tensor, weight: Tensor, perceptual_weig
     swamp the gradient.
     """
     answer, total = answer.float(), weight.sum((1, 2)) + 1e-6
-    gain = ((truth * weight[:, None]).sum((2, 3)) + 1e-3) / (
-        (answer.detach() * weight[:, None]).sum((2, 3)).clamp_min(0) + 1e-3
-    )
-    matched = answer * gain.clamp(0.25, 4)[..., None, None]
+    matched = answer * exposure_gain(answer.detach(), truth, weight[:, None]).clamp(0.25, 4)
     squared = (answer - truth).square().lerp((matched - truth).square(), _MATCHED).mean(1)
     parts = torch.stack([weight * (weight > 1), weight * (weight <= 1)])
     sums, totals = (squared * parts).sum((2, 3)), parts.sum((2, 3))
