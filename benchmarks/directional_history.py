@@ -1,17 +1,13 @@
 """Time QhDirectionalHistory beside composing whole poses for every pair and masking afterwards."""
 
 import argparse
-import json
-import statistics
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import torch
 from e3nn import o3
+from measuring import Meter
 from torch import Tensor
 
 from vin.exams.report import print_table
@@ -70,50 +66,22 @@ class Problem:
         values = method()
         if backward:
             torch.autograd.grad(values.sum(), leaves)
-        if values.is_cuda:
-            torch.cuda.synchronize()
-
-
-def peak_bytes(work: Callable[[], None], device: str) -> int:
-    """The most tensor memory that ``work`` holds at once, apart from its inputs."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(f"{folder}/trace.json")
-        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-    return max(event["args"]["Total Allocated"] for event in events if event.get("name") == "[memory]")
-
-
-def median_ms(works: list[Callable[[], None]], repeats: int, clock: Callable[[], float]) -> list[float]:
-    """Interleaved, so that a busy machine slows all alike. The first round warms up."""
-    times: list[list[float]] = [[] for _ in works]
-    for _, (work, spans) in product(range(repeats + 1), zip(works, times, strict=True)):
-        start = clock()
-        work()
-        spans.append(clock() - start)
-    return [1e3 * statistics.median(spans[1:]) for spans in times]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("batch", 8), ("steps", 256), ("lmax", 3), ("repeats", 9)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--cpu_time", action="store_true", help="count processor time, for a machine that is shared")
+    Meter.add_options(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
-    rows = []
+    meter, rows = Meter(args.device, args.cpu_time), []
     for recency, backward in product((False, True), repeat=2):
         problem = Problem(args.batch, args.steps, args.lmax, recency, args.device)
         torch.testing.assert_close(problem.vin(), problem.whole_poses(), atol=1e-3, rtol=1e-4)
         works = [partial(problem.run, method, backward) for method in (problem.vin, problem.whole_poses)]
-        ours_ms, peer_ms = median_ms([*works], args.repeats, time.process_time if args.cpu_time else time.perf_counter)
-        ours_mb, peer_mb = (peak_bytes(work, args.device) / 1e6 for work in works)
+        ours_ms, peer_ms = meter.milliseconds(works, args.repeats)
+        ours_mb, peer_mb = (meter.tensor_bytes(work) / 1e6 for work in works)
         rows.append(
             {
                 "weighting": problem.module.config.weighting,

@@ -243,7 +243,8 @@ COMMANDS: dict[str, Callable[[int, Setting], list[object]]] = {
     **{f"vin/eval-{name}": partial(_examine, name.split("-")[0], x) for name, x in _EXAM_OPTIONS.items()},
     **{f"vin/train-{config}": partial(_train, config) for config in ("yard", "laser", "rgbd", "gauge", "places")},
 }
+_EXAMS = "revisit", "recall", "second-visit", "sweeps", "walk", "places", "gauge"
 HELP = {
     f"help/{'-'.join(words) or 'vin'}": [*words, "--help"]
-    for words in ([], ["train"], ["record"], *(["eval", x] for x in ("revisit", "sweeps", "walk", "places", "gauge")))
+    for words in ([], ["train"], ["map"], ["record"], *(["eval", exam] for exam in _EXAMS))
 }

@@ -5,11 +5,11 @@ form, the covariance and the condition number.
 """
 
 import argparse
-import statistics
-import time
+from functools import partial
 
 import numpy as np
 import torch
+from measuring import Meter
 
 from vin.data.relay import circle_scene, observe
 from vin.exams.gauge.findings import target_error_mm
@@ -24,18 +24,13 @@ def compare(problems: int, views: int, device: str, repeats: int) -> list[dict]:
     start = TwoViewGauge(iterations=0)(**seen._asdict()).vector()
     arrays = [x.numpy() for x in (start, seen.vehicle_world, torch.cat(seen[1:3], 1), torch.cat(seen[3:], 1))]
     scipy_fit(*(array[0] for array in arrays))
-    began = time.perf_counter()
-    fits = [scipy_fit(*problem) for problem in zip(*arrays, strict=True)]
-    results = {"SciPy, Huber": (time.perf_counter() - began, torch.from_numpy(np.stack(fits)))}
+    seconds, fits = Meter().timed(lambda: [scipy_fit(*problem) for problem in zip(*arrays, strict=True)])
+    results = {"SciPy, Huber": (seconds, torch.from_numpy(np.stack(fits)))}
 
     on_device = {name: tensor.to(device) for name, tensor in seen._asdict().items()}
     for name, layer in (("vin, Huber", TwoViewGauge("huber")), ("vin, default loss", TwoViewGauge())):
-        seconds = []
-        for _ in range(1 + repeats):
-            began = time.perf_counter()
-            estimate = layer(**on_device).vector().cpu()
-            seconds.append(time.perf_counter() - began)
-        results[name] = statistics.median(seconds[1:]), estimate
+        solve = partial(layer, **on_device)
+        results[name] = Meter(device).milliseconds([solve], repeats)[0] / 1000, solve().vector().cpu()
     return [
         {
             "problems": problems,

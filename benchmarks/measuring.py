@@ -3,11 +3,13 @@
 import argparse
 import ctypes
 import re
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -53,6 +55,28 @@ class Meter:
     def timed(self, work: Callable[[], Result]) -> tuple[float, Result]:
         start, result = self._now(), work()
         return self._now() - start, result
+
+    def milliseconds(
+        self,
+        works: Sequence[Callable[[], object]],
+        repeats: int,
+        typical: Callable[[Sequence[float]], float] = statistics.median,
+    ) -> list[float]:
+        """The ``works`` take turns, so that a busy spell slows them alike. A first round warms them up."""
+        _, *rounds = ([1e3 * self.timed(work)[0] for work in works] for _ in range(1 + repeats))
+        return [typical(times) for times in zip(*rounds, strict=True)]
+
+    def tensor_bytes(self, work: Callable[[], object]) -> int:
+        """The most that ``work`` holds in tensors at once, apart from its inputs."""
+        if self.device != "cpu":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            work()
+            return torch.cuda.max_memory_allocated(self.device) - before
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work()
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
     def cost(self, work: Callable[[], object]) -> Cost:
         """The memory is the most that ``work`` adds at once, on the host and the device together."""

@@ -1,13 +1,11 @@
 """Time one PlaceCompatibility query against a growing store, beside the cosine softmax that one would write by hand."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 
 import torch
+from measuring import Meter
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -20,17 +18,6 @@ def by_hand(query: Tensor, places: Tensor, mask: Tensor, log_prior: Tensor) -> T
     return (16 * cosine + log_prior).masked_fill(~mask, -torch.inf).log_softmax(-1)
 
 
-def milliseconds(call: Callable[[], object], clock: Callable[[], float], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        start = clock()
-        call()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(1000 * (clock() - start))
-    return statistics.median(times[1:])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--places", type=int, nargs="+", default=[1_000, 10_000, 100_000, 300_000])
@@ -41,16 +28,16 @@ def main() -> None:
     parser.add_argument("--processor_time", action="store_true", help="for a busy machine, with --threads 1")
     settings = parser.parse_args()
     torch.set_num_threads(settings.threads)
-    clock = time.process_time if settings.processor_time else time.perf_counter
-    timed, rows = partial(milliseconds, clock=clock, repeats=settings.repeats), []
+    meter, rows = Meter(settings.device, settings.processor_time), []
     for dim, count in product(settings.dims, settings.places):
         drawn = torch.randn(1, dim), torch.randn(1, count, dim), torch.rand(1, count) < 0.95, torch.randn(1, count)
         inputs = [x.to(settings.device) for x in drawn]
         query = partial(PlaceCompatibility(dim).to(settings.device), *inputs)
         with torch.no_grad():
-            ours, theirs = timed(query), timed(partial(by_hand, *inputs))
+            ours, theirs = meter.milliseconds([query, partial(by_hand, *inputs)], settings.repeats)
+        (recorded,) = meter.milliseconds([query], settings.repeats)
         row = {"dim": dim, "places": count, "ms": ours, "ns per place": 1e6 * ours / count}
-        rows.append(row | {"ms with autograd on": timed(query), "ms by hand": theirs, "speed-up": theirs / ours})
+        rows.append(row | {"ms with autograd on": recorded, "ms by hand": theirs, "speed-up": theirs / ours})
     print_table(rows, title="One query, with a mask and a prior")
 
 

@@ -1,19 +1,18 @@
 """Time the pose graph beside GTSAM, on g2o files and on a generated walk, from the same start.
 
-Both minimise plain least squares each scored by its own chi2: GTSAM's takes the logarithm of the error's
+Both minimise plain least squares, each scored by its own chi2: GTSAM's takes the logarithm of the error's
 transform, which differs a little from g2o's and ours.
 """
 
 import argparse
 import math
 import resource
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import torch
+from measuring import Meter
 from torch import Tensor
 
 from vin.data.g2o import read_g2o
@@ -47,12 +46,7 @@ def city_walk(count: int) -> Edges:
 
 
 def timed(run: Callable[[], Result], repeats: int) -> tuple[float, Result]:
-    result, seconds = run(), []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - began)
-    return 1000 * statistics.median(seconds), result
+    return Meter().milliseconds([run], repeats)[0], run()
 
 
 def with_gtsam(start: Tensor, edges: Edges, repeats: int) -> tuple[float, float]:

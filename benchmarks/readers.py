@@ -3,13 +3,13 @@
 import argparse
 import resource
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from measuring import Meter
 from PIL import Image
 from torch.nn.functional import interpolate
 
@@ -67,18 +67,13 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=2000, help="of a temporary episode file, 2.2 MB each")
     parser.add_argument("--cpu_time", action="store_true", help="count processor time, for a machine that is shared")
     args = parser.parse_args()
-    clock = time.process_time if args.cpu_time else time.perf_counter
-
-    def seconds(work: Callable[[], object]) -> float:
-        start = clock()
-        work()
-        return clock() - start
+    meter = Meter(cpu_time=args.cpu_time)
 
     with tempfile.TemporaryDirectory() as scratch:
         long, middle = Path(scratch, "long.npz"), args.frames // 2
         write_long_recording(long, args.frames)
-        recording = open_recording(long)
-        streaming_s = sum(seconds(partial(recording.read, slice(t, t + CLIP))) for t in range(0, args.frames, CLIP))
+        recording, starts = open_recording(long), range(0, args.frames, CLIP)
+        streaming_s = sum(meter.timed(partial(recording.read, slice(t, t + CLIP)))[0] for t in starts)
         peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(f"{args.frames} frames of 640 x 480, streamed whole: {streaming_s:.1f} s, process peak {peak_gb:.2f} GB")
 
@@ -86,7 +81,7 @@ def main() -> None:
         jobs: dict[str, tuple[Callable, Callable]] = {f"{CLIP} of those": (clip, partial(plain_clip, long, middle))}
         for folders, plain in ((args.tum, plain_tum), (args.laser, plain_laser)):
             jobs |= {folder.name: (partial(open_and_read, folder), partial(plain, folder)) for folder in folders}
-        times = {name: [min(seconds(work) for _ in range(2)) for work in works] for name, works in jobs.items()}
+        times = {name: [min(meter.timed(work)[0] for _ in range(2)) for work in works] for name, works in jobs.items()}
     rows = [{"job": name, "s": ours, "plain s": peer, "speed-up": peer / ours} for name, (ours, peer) in times.items()]
     print_table(rows, title="Open, check and read at 160 pixels across; the plain loops check and match nothing")
 

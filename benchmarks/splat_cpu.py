@@ -4,11 +4,10 @@ Times are the least of several runs of forward plus backward (points, features, 
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from itertools import accumulate
+from functools import partial
 
 import torch
+from measuring import Meter
 from splat_scenes import Job, Room, Shape, room, vin_job
 from torch import Tensor
 
@@ -58,24 +57,6 @@ def scatter_job(scene: Room) -> Job:
     return Job(lambda: (plain_scatter(points, features, opacity, poses, scene),), leaves)
 
 
-def milliseconds(steps: list[Callable[[], object]], clock: Callable[[], float], runs: int) -> list[float]:
-    """The steps take turns, so that a busy spell on the machine slows them alike."""
-    best = [float("inf")] * len(steps)
-    for _ in range(runs):
-        for number, step in enumerate(steps):
-            start = clock()
-            step()
-            best[number] = min(best[number], 1e3 * (clock() - start))
-    return best
-
-
-def peak_mebibytes(step: Callable[[], object]) -> float:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 2**20
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
@@ -84,21 +65,20 @@ def main() -> None:
     settings = parser.parse_args()
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
-    clock = time.process_time if settings.cpu_time else time.perf_counter
+    meter = Meter(cpu_time=settings.cpu_time)
+    milliseconds = partial(meter.milliseconds, repeats=settings.runs, typical=min)
 
     print("workload  scatter ms   vin ms   ratio")
     for name, shape in WORKLOADS.items():
         scene = room(shape, "cpu")
-        theirs, ours = milliseconds(
-            [job(scene).with_backward() for job in (scatter_job, vin_job)], clock, settings.runs
-        )
+        theirs, ours = milliseconds([job(scene).with_backward() for job in (scatter_job, vin_job)])
         print(f"{name:10}{theirs:10.0f}{ours:9.0f}{theirs / ours:7.1f}x", flush=True)
 
     print("\ngrowth    from       to       time  memory")
     base = Shape(1, 4, 100_000, 8, 64, 64)
     for field, before, after in ("points", 10_000, 100_000), ("points", 100_000, 1_000_000), ("channels", 8, 80):
         steps = [vin_job(room(base._replace(**{field: n}), "cpu")).with_backward() for n in (before, after)]
-        (small, large), (lean, full) = milliseconds(steps, clock, settings.runs), map(peak_mebibytes, steps)
+        (small, large), (lean, full) = milliseconds(steps), map(meter.tensor_bytes, steps)
         print(f"{field:10}{before:<9}{after:<9}{large / small:5.1f}x{full / lean:7.1f}x", flush=True)
 
 

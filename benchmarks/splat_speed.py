@@ -12,6 +12,7 @@ from collections.abc import Callable
 from statistics import geometric_mean, median
 
 import torch
+from measuring import Meter
 from splat_scenes import VARIANTS, WORKLOADS, Shape, gsplat_job, room, vin_job
 from triton.testing import do_bench
 
@@ -24,10 +25,7 @@ def milliseconds(*steps: Callable[[], object], threaded: bool = True) -> list[fl
 
 
 def peak_mebibytes(step: Callable[[], object]) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return Meter("cuda").tensor_bytes(step) / 2**20
 
 
 def as_graph(step: Callable[[], object]) -> Callable[[], None]:
