@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -31,21 +31,27 @@ def writing(path: str | Path) -> Iterator[None]:
         raise InputError(f"{path}: it cannot be written ({error.strerror})") from error
 
 
-def write_atomically(path: str | Path, data: bytes | memoryview) -> None:
-    """A crash or a full disk leaves the old file or the new one, never half of either."""
+@contextmanager
+def replacing(path: str | Path) -> Iterator[BinaryIO]:
+    """A file that becomes ``path`` once it is whole, so that a crash or a full disk leaves the old one."""
     partial = Path(f"{path}.{os.getpid()}.partial")
     if Path(path).is_dir() or not partial.parent.is_dir():
         raise InputError(f"{path}: it cannot be written; give the name of a file in a folder that exists")
     try:
         with writing(path):
             with partial.open("wb") as file:
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write_atomically(path: str | Path, data: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(data)
 
 
 def save_atomically(path: str | Path, payload: Mapping[str, Any]) -> None:

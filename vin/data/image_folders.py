@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +11,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from vin.data.recordings.images import IMAGE_FORMATS, pictures_in
 from vin.errors import InputError
 
 MOST_IMAGES = 10_000  # in a folder, since every pair is scored
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
-_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
 _WIDTH = 64
 
 
@@ -69,19 +67,15 @@ def list_images(folder: str | Path) -> list[Path]:
     folder = Path(os.path.expanduser(folder))
     if not folder.is_dir():
         raise InputError(f"{folder}: it is not a folder; give a folder of images, unpacking any archive first")
-    paths = [path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")]
+    paths = pictures_in(folder)
     if not paths:
-        raise InputError(f"{folder}: it holds no images; they need one of the suffixes {', '.join(_SUFFIXES)}")
-
-    def natural(path: Path) -> list:
-        return [int(word) if at % 2 else word for at, word in enumerate(re.split(r"(\d+)", path.stem))]
-
-    return sorted(sorted(paths), key=natural)
+        raise InputError(f"{folder}: it holds no images; they need one of the suffixes {', '.join(IMAGE_FORMATS)}")
+    return paths
 
 
 def _thumbnail(path: Path, height: int | None = None) -> np.ndarray:
     try:
-        with Image.open(path, formats=_FORMATS) as stored:
+        with Image.open(path, formats=list(IMAGE_FORMATS.values())) as stored:
             image = ImageOps.exif_transpose(stored)
             white = 65535 if image.mode.startswith("I") else 1 if image.mode == "F" else 255
             grey = (image.convert("L") if white == 255 else image).convert("F")

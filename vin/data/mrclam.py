@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from vin.data.recordings.text import OPENERS, read_table
+from vin.data.recordings.text import find_text, read_table
 from vin.data.relay import from_polar, range_bearing_covariance
 from vin.errors import InputError
 from vin.geometry.yaw_pose import chain, transform
@@ -38,13 +38,12 @@ class LandmarkWindows(NamedTuple):
 
 
 def _read(folder: Path, name: str, columns: int) -> np.ndarray:
-    paths = [path for suffix in ("", *OPENERS) if (path := folder / f"{name}.dat{suffix}").is_file()]
-    if not paths:
+    if (path := find_text(folder, f"{name}.dat")) is None:
         raise InputError(f"{folder}: it has no {name}.dat; an MRCLAM data set needs one")
-    table = read_table(paths[0], columns)
+    table = read_table(path, columns)
     table = table[np.isfinite(table).all(1)]
     if not len(table):
-        raise InputError(f"{paths[0]}: no row is finite; it needs lines of numbers")
+        raise InputError(f"{path}: no row is finite; it needs lines of numbers")
     return table[table[:, 0].argsort(kind="stable")]
 
 

@@ -50,12 +50,6 @@ def blur(image: Tensor, times: int = 1) -> Tensor:
     return image
 
 
-def pool_columns(image: Tensor, width: int) -> Tensor:
-    """Average the last axis down to ``width``; by a matrix, as deterministic CUDA refuses the pooling's gradient."""
-    identity = torch.eye(image.shape[-1], dtype=image.dtype, device=image.device)
-    return image @ functional.adaptive_avg_pool1d(identity, width)
-
-
 def enlarge(image: Tensor, like: Tensor) -> Tensor:
     return functional.interpolate(image, like.shape[-2:], mode="bilinear")
 

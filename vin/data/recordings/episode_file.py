@@ -1,6 +1,5 @@
 """Episode files: one recording as named arrays in an ``.npz``."""
 
-import os
 import re
 import zipfile
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from vin.data.recordings.poses import is_known
 from vin.data.recordings.source import Source
 from vin.errors import InputError
 from vin.geometry import PinholeCamera, validity
+from vin.storage import replacing, writing
 
 FORMAT_VERSION = 1
 
@@ -139,19 +139,10 @@ def write_episode_file(
     stored["format_version"] = np.asarray(FORMAT_VERSION)
     _check_arrays(path, stored)
     check_layout(stored["intrinsics"], path)
-    partial = Path(f"{path}.{os.getpid()}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            (np.savez_compressed if compress else np.savez)(file, **stored)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: it cannot be written ({error.strerror}); choose another place") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with replacing(path) as file:
+        (np.savez_compressed if compress else np.savez)(file, **stored)
 
 
 def episode_arrays(episode: Episode, item: int = 0) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ from PIL import Image
 from vin.data.recordings.options import check_limits
 from vin.errors import InputError
 
-_FORMATS = {
+IMAGE_FORMATS = {
     ".png": "PNG",
     ".jpg": "JPEG",
     ".jpeg": "JPEG",
@@ -26,7 +26,7 @@ _FORMATS = {
     ".webp": "WEBP",
     ".bmp": "BMP",
 }
-IMAGE_SUFFIXES = frozenset(_FORMATS)
+IMAGE_SUFFIXES = frozenset(IMAGE_FORMATS)
 DELETED = "whose picture is missing"
 
 
@@ -38,7 +38,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             check_limits(path, [1, *stored.shape])
             yield Image.fromarray(stored.reshape(stored.shape[:2]).astype("f4" if stored.dtype.kind == "f" else "i4"))
         else:
-            with Image.open(path, formats=list(_FORMATS.values())) as image:
+            with Image.open(path, formats=list(IMAGE_FORMATS.values())) as image:
                 yield image
     except InputError:
         raise
@@ -51,6 +51,13 @@ def natural_order(name: str) -> list[str | tuple[int, str]]:
     """A key that sorts frame_2 before frame_10."""
     parts = re.split(r"([0-9]+)", name)
     return [(len(part.lstrip("0")), part.lstrip("0")) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def pictures_in(folder: Path) -> list[Path]:
+    """In natural order, without hidden files. A folder that is not there has none."""
+    files = sorted(folder.iterdir()) if folder.is_dir() else ()
+    pictures = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")]
+    return sorted(pictures, key=lambda path: natural_order(path.stem))
 
 
 def still_there(*streams: Sequence[Path | None]) -> np.ndarray:

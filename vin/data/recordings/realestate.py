@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vin.data.recordings.images import DELETED, IMAGE_SUFFIXES, ImageFiles, natural_order
+from vin.data.recordings.images import DELETED, ImageFiles, pictures_in
 from vin.data.recordings.intrinsics import from_fractions, stated_cameras
 from vin.data.recordings.options import ReadOptions, check_limits
 from vin.data.recordings.poses import inverted
@@ -27,19 +27,13 @@ def is_camera_file(path: Path) -> bool:
     return any(len(fields) == _COLUMNS and fields[0].isdecimal() for fields in lines)
 
 
-def _pictures_in(folder: Path) -> list[Path]:
-    files = folder.iterdir() if folder.is_dir() else ()
-    pictures = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")]
-    return sorted(pictures, key=lambda path: natural_order(path.name))
-
-
 def find_frames(path: Path, is_alone: bool = True) -> list[Path]:
     """The pictures in a folder named like the camera file, or else, if it ``is_alone``, in its own."""
     here = path.absolute().parent
     places = [here / name / path.stem for name in _FRAME_FOLDERS]
     places += [here.parent / name / split / path.stem for name in _FRAME_FOLDERS for split in (here.name, "")]
     places += [here / name for name in _FRAME_FOLDERS if is_alone]
-    return next(filter(None, map(_pictures_in, places)), [])
+    return next(filter(None, map(pictures_in, places)), [])
 
 
 def open_camera_file(path: Path, options: ReadOptions) -> Source:

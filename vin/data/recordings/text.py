@@ -18,6 +18,11 @@ MAX_LINES = 10_000_000
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
+def find_text(folder: Path, name: str) -> Path | None:
+    """The file of that ``name``, plain or compressed."""
+    return next((path for suffix in ("", *OPENERS) if (path := folder / f"{name}{suffix}").is_file()), None)
+
+
 def read_lines(path: str | Path) -> Iterator[tuple[int, list[str]]]:
     """Yield each line's number (from 1) and fields, leaving out blank lines and ``#`` comments."""
     opener = OPENERS.get(Path(path).suffix.lower(), open)

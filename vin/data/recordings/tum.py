@@ -10,7 +10,7 @@ from vin.data.recordings.intrinsics import as_matrix, frame_cameras, stated_intr
 from vin.data.recordings.lenses import opencv_lens
 from vin.data.recordings.options import ReadOptions, check_limits
 from vin.data.recordings.source import Source
-from vin.data.recordings.text import OPENERS, parse_numbers, read_lines, read_table
+from vin.data.recordings.text import find_text, parse_numbers, read_lines, read_table
 from vin.data.recordings.timing import pair, poses_at
 from vin.errors import InputError
 
@@ -24,12 +24,8 @@ _FREIBURG = {
 }
 
 
-def _find(folder: Path, name: str) -> Path | None:
-    return next((path for suffix in ("", *OPENERS) if (path := folder / f"{name}{suffix}").is_file()), None)
-
-
 def is_tum_folder(folder: Path) -> bool:
-    return any(_find(folder, name) for name in ("rgb.txt", "depth.txt"))
+    return any(find_text(folder, name) for name in ("rgb.txt", "depth.txt"))
 
 
 def _read_list(path: Path) -> tuple[np.ndarray, list[Path]]:
@@ -56,7 +52,7 @@ def _freiburg_camera(folder: Path, images: ImageFiles) -> tuple[tuple[float, ...
 
 
 def open_tum_folder(folder: Path, options: ReadOptions) -> Source:
-    colour_list, depth_list, track = (_find(folder, f"{name}.txt") for name in ("rgb", "depth", "groundtruth"))
+    colour_list, depth_list, track = (find_text(folder, f"{name}.txt") for name in ("rgb", "depth", "groundtruth"))
     if colour_list is None or not (depth_list or track):
         raise InputError(
             f"{folder}: it has no {'depth.txt' if colour_list else 'rgb.txt'}; a TUM folder needs rgb.txt, "

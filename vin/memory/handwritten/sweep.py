@@ -6,24 +6,18 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, grid_sample, pad
+from torch.nn.functional import avg_pool2d, grid_sample
 
 from vin.geometry import PinholeCamera
 from vin.memory.handwritten.base import check_setting
 from vin.memory.handwritten.image_based import Bank, ImageBasedMemory
 from vin.memory.records import View
+from vin.modules.filters import box
 
 _FAR = 20  # times the nearest plane's depth
 _TYPICAL = 2.5  # a scene's median depth, likewise
 _UNSEEN = 0.03  # the cost of a point that fewer than two frames show
 _PROBES, _PROBE_NEIGHBOURS, _PROBE_SIDE = 6, (0, 1, -2, 4, -8), 48
-
-
-def _box(images: Tensor, side: int) -> Tensor:
-    """The mean over the part of each square that lies within ``images`` ``[..., H, W]``."""
-    planes = images.reshape(-1, 1, *images.shape[-2:])
-    sums, inside = (avg_pool2d(pad(x, [side // 2] * 4), side, 1) for x in (planes, torch.ones_like(planes[:1])))
-    return (sums / inside).view(images.shape)
 
 
 def _sweep(bank: Bank, camera: PinholeCamera, depths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,14 +28,14 @@ def _sweep(bank: Bank, camera: PinholeCamera, depths: Tensor) -> tuple[Tensor, T
     warped, inside = warped.unflatten(2, size[:2]), ((grid.abs().amax(-1) < 1) & (z > 0)).to(z.dtype)[:, None]
     if bank.is_colour:
         detail = warped.mean(1, keepdim=True)
-        detail = detail - _box(detail, 9)  # so that exposure does not count as disagreement
+        detail = detail - box(detail, 9)  # so that exposure does not count as disagreement
     else:
         detail = warped * (2 * _UNSEEN / bank.appearance.std(correction=0).clamp_min(1e-12))
     weight, views = inside + 1e-4, inside.sum(0)[0]
     spread = ((detail - (detail * weight).sum(0) / weight.sum(0)).abs() * inside).sum(0).mean(0)
     cost = (spread / (views - 1).clamp_min(1)).where(views > 1, _UNSEEN)
     sides = (7, 21) if bank.is_colour else (1, 3)  # a latent already stands for a patch
-    return warped, inside, _box(cost, sides[0]) + _box(cost, sides[1])
+    return warped, inside, box(cost, sides[0]) + box(cost, sides[1])
 
 
 def median_depth(bank: Bank) -> Tensor:

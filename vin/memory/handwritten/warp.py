@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, grid_sample, interpolate
+from torch.nn.functional import grid_sample, interpolate
 
 from vin.geometry import PinholeCamera
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.handwritten.image_based import Bank, ImageBasedMemory
 from vin.memory.records import View
+from vin.modules.unet import fill_holes
 
 _NEAR = 0.1  # metres
-
-
-def pull_push(images: Tensor, weight: Tensor) -> Tensor:
-    """Where ``weight`` ``[N, 1, H, W]`` is under 1, take ``images`` ``[N, C, H, W]`` from a coarser level."""
-    if max(images.shape[-2:]) == 1:
-        return images
-    total = avg_pool2d(weight, 2, ceil_mode=True)
-    coarse = avg_pool2d(images * weight, 2, ceil_mode=True) / total.clamp_min(1e-8)
-    return interpolate(pull_push(coarse, (4 * total).clamp_max(1)), images.shape[-2:], mode="bilinear").lerp(
-        images, weight
-    )
 
 
 def _z_buffers(bank: Bank, camera: PinholeCamera, stride: int, shrink: int) -> Tensor:
@@ -56,7 +46,7 @@ def _choose(bank: Bank, camera: PinholeCamera, count: int) -> tuple[list[int], T
 def _median_depth(bank: Bank, camera: PinholeCamera) -> Tensor:
     """The target's depth ``[H, W]``, with holes filled."""
     front = _z_buffers(bank, camera, 1, 2).nanmedian(0).values[None, None]
-    inverse = pull_push(1 / front.nan_to_num(2), front.isfinite().to(front.dtype))
+    inverse = fill_holes((1 / front).nan_to_num(), front.isfinite().to(front.dtype))
     inverse = interpolate(inverse, (camera.height, camera.width), mode="bilinear", antialias=True)
     return 1 / inverse[0, 0].clamp_min(1e-2)
 
@@ -93,5 +83,5 @@ class WarpMemory(ImageBasedMemory):
             total = total + weight
             mosaic = mosaic.lerp(picture, weight / total.clamp_min(1e-8))
         coverage = shown.amax(0)
-        mosaic = pull_push(mosaic[None], (coverage > 0.02).to(mosaic.dtype)[None, None])[0]
-        return View(mosaic, depth, coverage * bank.depth.any())
+        known = (coverage > 0.02).to(mosaic.dtype)[None, None]
+        return View(fill_holes(known * mosaic, known)[0], depth, coverage * bank.depth.any())

@@ -13,8 +13,8 @@ from vin.memory.state import Contents, MemoryState
 from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory, check_counts
 from vin.memory.time_indexed.decoder import Recalled
 from vin.memory.time_indexed.tokens import mlp, resize, waves
+from vin.modules import filters
 from vin.modules.table import Table, take_rows
-from vin.modules.unet import pool_columns
 
 _POOLED = 4  # tokens along the side of a frame's summary, and of what the hidden state is read as
 _POSE_CUES = 12 + 6 * OCTAVES
@@ -72,8 +72,7 @@ class GruMemory(TimeIndexedMemory):
             home = rows["pose"][:, 0].where(is_new[:, None], home)
             before = PoseTW.cat([state.pose.where(~is_new, poses[:, 0])[:, None], poses[:, :-1]], 1)
             cues = [_pose_cues(origin.inverse() @ poses, like) for origin in (before, PoseTW(home)[:, None])]
-            pooled = pool_columns(rows["features"].flatten(0, 1).movedim(-1, 1), _POOLED)
-            pooled = pool_columns(pooled.mT, _POOLED).mT
+            pooled = filters.resize(rows["features"].flatten(0, 1).movedim(-1, 1), (_POOLED, _POOLED), "area")
             inputs = self.summary(pooled.reshape(batch, rows.rows, -1)) + self.motion(torch.cat(cues, -1))
             with full_precision(like):
                 # It has no dropout, and cuDNN gives gradients only in training mode.

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vin.geometry import Camera
-from vin.geometry.solver import full_precision
 from vin.memory.records import Frames
-from vin.modules.unet import Conv, fill_holes, pool_columns
+from vin.modules import filters
+from vin.modules.unet import Conv, fill_holes
 
 TYPICAL_LOG_DEPTH = 1.0
 
@@ -20,12 +20,8 @@ def token_camera(camera: Camera, patch: int, side: int) -> Camera:
 
 
 def resize(image: Tensor, height: int, width: int) -> Tensor:
-    if image.shape[-2:] == (height, width):
-        return image
-    if image.shape[-2] >= height and image.shape[-1] >= width:
-        with full_precision(image):  # log depth comes this way
-            return pool_columns(pool_columns(image, width).mT, height).mT
-    return functional.interpolate(image, (height, width), mode="bilinear")
+    shrinks = image.shape[-2] >= height and image.shape[-1] >= width
+    return filters.resize(image, (height, width), "area" if shrinks else "bilinear")
 
 
 def waves(values: Tensor, octaves: int) -> Tensor:
