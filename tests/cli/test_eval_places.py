@@ -40,10 +40,10 @@ def test_the_shipped_heads_halve_the_errors(exam):
 
 def test_the_records_are_whole_and_no_held_out_view_entered_the_memory(exam):
     out, rows = exam
-    offers, views = records(out, "admissions"), records(out, "observations")
-    assert len(offers) == 2 * 2000 and len({offer["sha256"] for offer in offers}) == 2 * 200
-    assert len({view["sha256"] for view in views} - {offer["sha256"] for offer in offers}) == 2 * 48
-    assert all(offer["outcome"] != "admitted" for offer in offers if int(offer["pass"]) > 10)
+    submissions, views = records(out, "admissions"), records(out, "observations")
+    assert len(submissions) == 2 * 2000 and len({submission["sha256"] for submission in submissions}) == 2 * 200
+    assert len({view["sha256"] for view in views} - {submission["sha256"] for submission in submissions}) == 2 * 48
+    assert all(submission["outcome"] != "admitted" for submission in submissions if int(submission["pass"]) > 10)
     assert results(out)["admissions"]["cache_hits"] == 2 * 1800
     assert len(records(out, "evaluations")) == 2 * 48 * len(rows)
 

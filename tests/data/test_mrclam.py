@@ -9,7 +9,7 @@ from vin.geometry.yaw_pose import between, compose, invert, transform
 
 @pytest.fixture
 def folder(tmp_path):
-    """A robot on a circle of 2 m for 35 s, with exact sightings of two landmarks, a robot and an unknown barcode."""
+    """A robot on a circle of 2 m for 35 s, with exact observations of two landmarks, a robot and an unknown barcode."""
     times = np.arange(0, 35, 0.25)
     heading = 1 + 0.2 * times
     place = 2 * np.stack([np.sin(heading), -np.cos(heading)], 1)
@@ -31,11 +31,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_exact_logs_carry_sightings_onto_their_landmarks(folder):
+def test_exact_logs_carry_observations_onto_their_landmarks(folder):
     windows = read_mrclam(folder)
     assert windows.mask.sum(1).tolist() == [80, 80, 80]
     world_from_odom = compose(windows.world_from_robot, invert(windows.odom_from_robot))
-    torch.testing.assert_close(transform(world_from_odom[:, None], windows.sightings), windows.landmarks)
+    torch.testing.assert_close(transform(world_from_odom[:, None], windows.observations), windows.landmarks)
     assert between(world_from_odom[0], world_from_odom).abs().max() < 1e-9
 
 

@@ -1,4 +1,4 @@
-"""The UTIAS MRCLAM logs: robots with wheel odometry that sight surveyed landmarks, under motion capture."""
+"""The UTIAS MRCLAM logs: robots with wheel odometry that observe surveyed landmarks, under motion capture."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ RANGE_SIGMA, BEARING_SIGMA = 0.15, 0.02
 
 
 class LandmarkWindows(NamedTuple):
-    """Windows of time, padded to the same number of sightings, in float64. Poses are (yaw, x, y)."""
+    """Windows of time, padded to the same number of observations, in float64. Poses are (yaw, x, y)."""
 
     landmarks: Tensor
     """``[B, T, 2]``: surveyed, in the world."""
-    sightings: Tensor
+    observations: Tensor
     """``[B, T, 2]``: in the robot's odometry frame."""
     covariance: Tensor
-    """``[B, T, 2, 2]``: of the sightings."""
+    """``[B, T, 2, 2]``: of the observations."""
     mask: Tensor
     """``[B, T]``"""
     odom_from_robot: Tensor
@@ -63,17 +63,17 @@ def _dead_reckon(odometry: np.ndarray) -> np.ndarray:
 
 def _windows_of(folder: Path, robot: str, places: dict[int, np.ndarray], seconds: float, span: float) -> list[tuple]:
     odometry, truth = _read(folder, f"{robot}_Odometry", 3), _read(folder, f"{robot}_Groundtruth", 4)
-    sighted = _read(folder, f"{robot}_Measurement", 4)
-    sighted = sighted[np.isin(sighted[:, 1], list(places)) & (sighted[:, 2] > 0)]
+    observed = _read(folder, f"{robot}_Measurement", 4)
+    observed = observed[np.isin(observed[:, 1], list(places)) & (observed[:, 2] > 0)]
     path = _dead_reckon(odometry)
-    odom_from_robot = _interpolate(sighted[:, 0], odometry[:, 0], path)
-    distance, bearing = torch.from_numpy(sighted[:, 2:]).unbind(1)
-    landmarks = torch.from_numpy(np.reshape([places[code] for code in sighted[:, 1]], (-1, 2)))
-    sightings = transform(odom_from_robot, from_polar(distance, bearing))
+    odom_from_robot = _interpolate(observed[:, 0], odometry[:, 0], path)
+    distance, bearing = torch.from_numpy(observed[:, 2:]).unbind(1)
+    landmarks = torch.from_numpy(np.reshape([places[code] for code in observed[:, 1]], (-1, 2)))
+    observations = transform(odom_from_robot, from_polar(distance, bearing))
     covariance = range_bearing_covariance(distance, bearing + odom_from_robot[:, 0], RANGE_SIGMA, BEARING_SIGMA)
 
     first, last = max(odometry[0, 0], truth[0, 0]), min(odometry[-1, 0], truth[-1, 0])
-    numbers = np.floor((sighted[:, 0] - first) / seconds)
+    numbers = np.floor((observed[:, 0] - first) / seconds)
     whole = np.unique(numbers[(numbers >= 0) & (first + (numbers + 1) * seconds <= last)])
     middles = first + (whole + 0.5) * seconds
     poses = _interpolate(middles, odometry[:, 0], path), _interpolate(middles, truth[:, 0], truth[:, [3, 1, 2]])
@@ -82,12 +82,12 @@ def _windows_of(folder: Path, robot: str, places: dict[int, np.ndarray], seconds
         inside = torch.from_numpy(numbers == number)
         distinct = landmarks[inside].unique(dim=0)
         if torch.cdist(distinct, distinct).max() >= span:
-            windows.append((landmarks[inside], sightings[inside], covariance[inside], inside[inside], *at_middle))
+            windows.append((landmarks[inside], observations[inside], covariance[inside], inside[inside], *at_middle))
     return windows
 
 
 def read_mrclam(path: str | Path, seconds: float = 10.0, span: float = 1.0) -> LandmarkWindows:
-    """Every robot's consecutive windows of ``seconds`` whose sighted landmarks lie at least ``span`` metres apart.
+    """Every robot's consecutive windows of ``seconds`` whose observed landmarks lie at least ``span`` metres apart.
 
     ``path`` is the folder of a data set, or a folder of such folders.
     """

@@ -1,4 +1,4 @@
-"""A simulated relay at an unknown pose, which sights a moving vehicle and a fixed target by range and bearing."""
+"""A simulated relay at an unknown pose, which measures a moving vehicle and a fixed target by range and bearing."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def from_polar(distance: Tensor, bearing: Tensor) -> Tensor:
 def range_bearing_covariance(
     distance: Tensor, bearing: Tensor, range_sigma: float | Tensor, bearing_sigma: float | Tensor
 ) -> Tensor:
-    """``[..., 2, 2]``: of a sighted point, to first order."""
+    """``[..., 2, 2]``: of a measured point, to first order."""
     along = from_polar(range_sigma * torch.ones_like(distance), bearing)
     across = from_polar(bearing_sigma * distance, bearing + math.pi / 2)
     return along[..., :, None] * along[..., None, :] + across[..., :, None] * across[..., None, :]
@@ -68,7 +68,7 @@ def random_scenes(count: int, views: int, generator: torch.Generator | None = No
     return RelayScene(path, torch.cat([uniform(-math.pi, math.pi), relay, uniform(-1.5, 1.5, 2)], 1))
 
 
-def sight(
+def measure(
     points: Tensor, outliers: float, noise: float | Tensor, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor]:
     """Ranges and bearings ``[B, T]``, with ``noise`` times the standard errors, and gross ones in a share of them."""
@@ -80,9 +80,9 @@ def sight(
 
 
 def observe(scene: RelayScene, outliers: float = 0.0, generator: torch.Generator | None = None) -> RelayViews:
-    """Noisy sightings, with the covariances that their measured ranges and bearings imply."""
-    polar = [sight(points, outliers, 1.0, generator) for points in scene.in_relay()]
-    vehicle, target = (from_polar(*sighting) for sighting in polar)
+    """Noisy measurements, with the covariances that their measured ranges and bearings imply."""
+    polar = [measure(points, outliers, 1.0, generator) for points in scene.in_relay()]
+    vehicle, target = (from_polar(*measurement) for measurement in polar)
     # Nothing comes within a metre of the relay, and a gross range near zero would claim boundless precision.
     covariances = (range_bearing_covariance(far.clamp(min=1), way, RANGE_SIGMA, BEARING_SIGMA) for far, way in polar)
     return RelayViews(scene.vehicle_world, vehicle, target, *covariances)
@@ -93,12 +93,12 @@ def sense(scene: RelayScene, generator: torch.Generator | None = None) -> Tensor
 
     They are the vehicle's position fix, then the range and bearing of the vehicle and of the target, then the strength
     of each of those two signals. The noise swells and fades over about ten views, by a factor of e either way, and the
-    strength is a rough guide to it. Ranges read 1 % long, and 5 % of sightings are outliers.
+    strength is a rough guide to it. Ranges read 1 % long, and 5 % of measurements are outliers.
     """
     batch, views, _ = scene.vehicle_world.shape
     levels, static, jitter = torch.randn(3, batch, views, 2, generator=generator, dtype=torch.float64)
     for view in range(1, views):
         levels[:, view] = 0.9 * levels[:, view - 1] + math.sqrt(1 - 0.9**2) * levels[:, view]
     streams = zip(scene.in_relay(), levels.exp().unbind(2), strict=True)
-    polar = [torch.stack(sight(1.01 * points, 0.05, noise, generator), -1) for points, noise in streams]
+    polar = [torch.stack(measure(1.01 * points, 0.05, noise, generator), -1) for points, noise in streams]
     return torch.cat([scene.vehicle_world + 0.005 * jitter, *polar, 0.7 * static - levels], -1).float()

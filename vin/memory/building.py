@@ -24,11 +24,11 @@ _ARGUMENTS = "_vin_arguments"  # on a module that was built here
 
 
 def construct(
-    kind: type[Built], settings: Mapping[str, Any], name: object, offered: Mapping[str, Any] | None = None
+    kind: type[Built], settings: Mapping[str, Any], name: object, optional: Mapping[str, Any] | None = None
 ) -> Built:
-    """``kind(**settings)``, with those of the ``offered`` settings that it takes. ``name`` is blamed for a failure."""
+    """``kind(**settings)``, with those of the ``optional`` settings that it takes. ``name`` is blamed for a failure."""
     parameters = constructor_parameters(kind)
-    taken = {key: value for key, value in (offered or {}).items() if key in parameters and key not in settings}
+    taken = {key: value for key, value in (optional or {}).items() if key in parameters and key not in settings}
     for key, value in settings.items():
         # A misspelt "false" is true to Python, and would switch the wrong way without a word.
         if key in parameters and isinstance(parameters[key].default, bool) and isinstance(value, str):

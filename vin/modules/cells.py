@@ -59,7 +59,7 @@ def maturity(weight: Tensor) -> Tensor:
 
 
 def worth(footprint: Tensor, measured: Tensor, cell_size: float) -> Tensor:
-    """The weight of one sighting. A pixel says little about a cell if it is much wider, or if its depth is a guess."""
+    """The weight of one observation. A pixel says little of a cell if it is much wider, or its depth is a guess."""
     return (_GUESS_WEIGHT + (1 - _GUESS_WEIGHT) * measured) / (1 + (footprint / (2 * cell_size)) ** 2)
 
 

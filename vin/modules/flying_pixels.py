@@ -29,9 +29,9 @@ def land_flying_pixels(depth: Tensor, camera: Camera) -> Tensor:
             )
             for k in (1, 2)
         )
-        offers = (near + (near - far).where((near - far).abs() < _SLOPE * near, 0)).reciprocal()
-        apart, best = (offers / depth[flying] - 1).abs().nan_to_num(1.0).min(0, keepdim=True)
-    return depth.masked_scatter(flying, offers.gather(0, best).where(apart < 1, 0))
+        candidates = (near + (near - far).where((near - far).abs() < _SLOPE * near, 0)).reciprocal()
+        apart, best = (candidates / depth[flying] - 1).abs().nan_to_num(1.0).min(0, keepdim=True)
+    return depth.masked_scatter(flying, candidates.gather(0, best).where(apart < 1, 0))
 
 
 def _find(inverse: Tensor, noise: Tensor) -> Tensor:

@@ -24,29 +24,29 @@ def views(*settings, spot=SPOT):
 
 @pytest.mark.parametrize("setting", ["baseline", "yaw left", "yaw right", "large footprint"])
 def test_the_solver_recovers_the_pose(solver, setting):
-    (offer,) = PlaceMemory(solver).offer(views(setting), SPOT + torch.tensor([7, -5]), 10.25)
-    assert offer.outcome == "admitted"
-    assert [offer.pose.x, offer.pose.y] == pytest.approx(SPOT[0].tolist(), abs=2)
+    (submission,) = PlaceMemory(solver).submit(views(setting), SPOT + torch.tensor([7, -5]), 10.25)
+    assert submission.outcome == "admitted"
+    assert [submission.pose.x, submission.pose.y] == pytest.approx(SPOT[0].tolist(), abs=2)
     truth = ACQUISITIONS[setting]
-    assert [offer.pose.yaw, offer.pose.footprint] == pytest.approx([truth.yaw, truth.footprint], abs=0.08)
+    assert [submission.pose.yaw, submission.pose.footprint] == pytest.approx([truth.yaw, truth.footprint], abs=0.08)
 
 
 def test_each_gate_refuses(solver):
     memory = PlaceMemory(solver)
-    assert memory.offer(views("baseline"), SPOT + 18, 10.25)[0].outcome == "innovation"
-    assert memory.offer(torch.full((1, 3, 48, 48), 235, dtype=torch.uint8), SPOT, 10.25)[0].outcome == "score"
+    assert memory.submit(views("baseline"), SPOT + 18, 10.25)[0].outcome == "innovation"
+    assert memory.submit(torch.full((1, 3, 48, 48), 235, dtype=torch.uint8), SPOT, 10.25)[0].outcome == "score"
     assert LocalPose(0, 0, 0, 1, score=0.9, objects=10, inliers=4, innovation=0).refusal == "geometry"
     assert memory.places is None and match_memory(describe(views("baseline")), memory.places) == {}
 
 
 def test_revisits_share_a_place_and_the_same_pixels_never_count_twice(solver):
     memory, seen = PlaceMemory(solver), views("baseline", "season and sun", "yaw left")
-    assert [offer.place for offer in memory.offer(seen, SPOT.expand(3, 2), 10.25)] == [0, 0, 0]
+    assert [submission.place for submission in memory.submit(seen, SPOT.expand(3, 2), 10.25)] == [0, 0, 0]
     before = memory.places
     assert before["support"].tolist() == [[3]] and before["descriptors"].any(-1).sum() > 1
     for shift, cached in ((0, True), (3, False)):
-        again = memory.offer(seen, SPOT.expand(3, 2) + shift, 10.25)
-        assert {(offer.outcome, offer.cached) for offer in again} == {("duplicate", cached)}
+        again = memory.submit(seen, SPOT.expand(3, 2) + shift, 10.25)
+        assert {(submission.outcome, submission.cached) for submission in again} == {("duplicate", cached)}
     assert memory.places is before
 
     nearby = SPOT + torch.tensor([28.0, 0.0])

@@ -23,7 +23,7 @@ from vin.data.worlds.yard import (
 )
 
 # Radii below are shares of the yard's half size, so the unit circle is the ellipse that touches its walls.
-_PATH_RADII, _WOBBLE, _RIPPLE = (0.42, 0.66), 0.08, 0.02
+_PATH_RADII, _AMPLITUDE, _RIPPLE = (0.42, 0.66), 0.08, 0.02
 _CLEARANCE = 0.5  # metres from a post's centre to the path
 _CUT_WALLS = 3
 
@@ -123,8 +123,8 @@ def training_yards(
     draws, frames = Draws(count, seed, stream, first).part("training yard"), np.arange(ranges.frames)[None]
     like = torch.empty(0, dtype=dtype, device=device)
     half = draws.uniform(*ranges.size, 2) / 2
-    middle, wobble = draws.uniform(*_PATH_RADII, 1), draws.uniform(0.02, _WOBBLE, 1)
-    before, after, colours = _posts(draws, ranges, half, (middle - wobble - _RIPPLE, middle + wobble + _RIPPLE))
+    middle, amplitude = draws.uniform(*_PATH_RADII, 1), draws.uniform(0.02, _AMPLITUDE, 1)
+    before, after, colours = _posts(draws, ranges, half, (middle - amplitude - _RIPPLE, middle + amplitude + _RIPPLE))
 
     lap, direction = draws.log_uniform(*ranges.steps_per_lap, 1), draws.sign(1)
     speed = 1 + draws.chance(0.5, 1) * draws.uniform(0, 1, 1) * draws.sway(frames / lap, (0.3, 1.5))
@@ -132,7 +132,7 @@ def training_yards(
     pushed_at, kidnapped_at = (np.ceil(draws.uniform(0.7, 1.3, 1) * np.minimum(lap, frames.size / 2)) for _ in range(2))
     kidnap = draws.chance(ranges.kidnap_share, 1) & (frames == kidnapped_at)
     angle = draws.angle(1) + direction * (2 * np.pi * speed / lap + kidnap * draws.angle(1)).cumsum(1)
-    radius = middle + wobble * np.sin(draws.uniform(1.1, 2.9, 1) * angle + draws.angle(1))
+    radius = middle + amplitude * np.sin(draws.uniform(1.1, 2.9, 1) * angle + draws.angle(1))
     radius += draws.uniform(0, _RIPPLE, 1) * draws.sway(angle, (1, 3))
     glance = draws.chance(0.5, 1) * (draws.uniform(-0.3, 0.3, 1) + draws.uniform(0, 0.5, 1) * draws.sway(angle, (1, 5)))
     path = np.concatenate([_on_ellipse(half, radius, angle), (angle + direction * np.pi / 2 + glance)[..., None]], -1)

@@ -1,4 +1,4 @@
-"""The gauge on real robots: where motion capture says they were, against where a window of sightings puts them."""
+"""The gauge on real robots: where motion capture says they were, against where a window of observations puts them."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def _errors(windows: LandmarkWindows, world_from_odom: Tensor) -> Tensor:
 
 def _aligned(windows: LandmarkWindows, angle: float) -> Tensor:
     """World-from-odometry, found after the odometry frame has been turned by ``angle``."""
-    turned_from_odom = windows.sightings.new_tensor([angle, 0, 0])
+    turned_from_odom = windows.observations.new_tensor([angle, 0, 0])
     rotation = turn(turned_from_odom[0], torch.eye(2, dtype=torch.float64)).T
-    sightings, covariance = windows.sightings @ rotation.T, rotation @ windows.covariance @ rotation.T
-    gauge = TwoViewGauge()(windows.landmarks, sightings, mask=windows.mask, vehicle_covariance=covariance)
+    observations, covariance = windows.observations @ rotation.T, rotation @ windows.covariance @ rotation.T
+    gauge = TwoViewGauge()(windows.landmarks, observations, mask=windows.mask, vehicle_covariance=covariance)
     return compose(gauge.vector(), turned_from_odom)
 
 

@@ -19,7 +19,7 @@ from vin.modules.aerial.descriptors import describe
 from vin.modules.aerial.lattice import CANDIDATES, navigation_prior, tiles
 from vin.modules.aerial.local_pose import LocalPoseSolver
 from vin.modules.aerial.matching import match_graphs, match_pictures
-from vin.modules.aerial.place_memory import Offer, PlaceMemory, match_memory
+from vin.modules.aerial.place_memory import PlaceMemory, Submission, match_memory
 from vin.modules.table import Table
 
 TRAINING_SECONDS = tuple(range(6, 121, 6))
@@ -53,7 +53,7 @@ class Study:
     Attributes:
         parts: After each number of passes, the scores ``[Q, 532]`` of each part of each channel.
         passed: ``[Q, 532]``, the candidates that pass geometric verification.
-        admissions: A record of every view that was offered to the memory, with the evaluator's audit.
+        admissions: A record of every view that was submitted to the memory, with the evaluator's audit.
         growth: The memory's size after each pass.
         seconds: Processor time by kind of work.
     """
@@ -111,9 +111,11 @@ def study(landscape: Landscape, questions: Questions, checkpoints: tuple[int, ..
         if done > 0:
             setting, views, fixes = flights[(done - 1) % len(flights)]
             with timed(seconds, "training update"):
-                offers = memory.offer(views, fixes, TRAINING_SIGMA)
-            for offer, second, fix, true in zip(offers, TRAINING_SECONDS, fixes.tolist(), truth.tolist(), strict=True):
-                admissions.append({"pass": done, "second": second, "setting": setting} | _audit(offer, fix, true))
+                submissions = memory.submit(views, fixes, TRAINING_SIGMA)
+            for submission, second, fix, true in zip(
+                submissions, TRAINING_SECONDS, fixes.tolist(), truth.tolist(), strict=True
+            ):
+                admissions.append({"pass": done, "second": second, "setting": setting} | _audit(submission, fix, true))
         growth.append({"passes": done} | _size(memory.places))
         if done in checkpoints:
             with timed(seconds, "held-out query"):
@@ -125,11 +127,11 @@ def _perturb(position: Tensor, bound: float, rng: np.random.Generator) -> Tensor
     return position + torch.from_numpy(rng.uniform(-bound, bound, position.shape)).float()
 
 
-def _audit(offer: Offer, fix: list[float], truth: list[float]) -> dict[str, Any]:
-    error = math.dist((offer.pose.x, offer.pose.y), truth)
-    record = asdict(offer)
+def _audit(submission: Submission, fix: list[float], truth: list[float]) -> dict[str, Any]:
+    error = math.dist((submission.pose.x, submission.pose.y), truth)
+    record = asdict(submission)
     record |= record.pop("pose") | {"fix_x": fix[0], "fix_y": fix[1], "true_x": truth[0], "true_y": truth[1]}
-    return record | {"error": error, "wrong": offer.outcome == "admitted" and error > POSE_TOLERANCE}
+    return record | {"error": error, "wrong": submission.outcome == "admitted" and error > POSE_TOLERANCE}
 
 
 def _size(places: Table | None) -> dict[str, int]:

@@ -71,31 +71,35 @@ def same_classes(observations: list[Row]) -> list[Row]:
     return rows
 
 
-def admissions(offers: list[Row]) -> Row:
+def admissions(submissions: list[Row]) -> Row:
     """Refusals are counted once for each distinct view."""
-    fresh = Counter(offer["outcome"] for offer in offers if not offer["cached"])
-    errors = [offer["error"] for offer in offers if offer["outcome"] == "admitted"]
+    fresh = Counter(submission["outcome"] for submission in submissions if not submission["cached"])
+    errors = [submission["error"] for submission in submissions if submission["outcome"] == "admitted"]
     return {
-        "offered": len(offers),
-        "cache_hits": len(offers) - fresh.total(),
+        "offered": len(submissions),
+        "cache_hits": len(submissions) - fresh.total(),
         "admitted": fresh["admitted"],
         **{f"refused_{gate}": fresh[gate] for gate in ("score", "geometry", "innovation")},
-        "wrong": sum(offer["wrong"] for offer in offers),
+        "wrong": sum(submission["wrong"] for submission in submissions),
         "median_error": float(np.median(errors)) if errors else None,
     }
 
 
-def growth(sizes: list[Row], offers: list[Row]) -> list[Row]:
+def growth(sizes: list[Row], submissions: list[Row]) -> list[Row]:
     """After each pass: the mean size of the memory, and how well that pass's revisits agreed with their places."""
     rows = []
     for passes in (*range(11), _LAST):
         now = [size for size in sizes if size["passes"] == passes]
-        revisits = [offer for offer in offers if offer["pass"] == passes and offer["geometry_agreement"] is not None]
+        revisits = [
+            submission
+            for submission in submissions
+            if submission["pass"] == passes and submission["geometry_agreement"] is not None
+        ]
         agreement = ("geometry_agreement", "appearance_agreement")
         rows.append(
             {"passes": passes}
             | {key: fmean(size[key] for size in now) for key in ("places", "variants", "support")}
-            | {key: fmean(offer[key] for offer in revisits) if revisits else None for key in agreement}
+            | {key: fmean(submission[key] for submission in revisits) if revisits else None for key in agreement}
         )
     return rows
 

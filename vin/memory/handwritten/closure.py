@@ -21,7 +21,7 @@ _POST_RADIUS, _GATE, _BASELINE = 0.25, 1.0, 1.0  # metres
 _LEAST_COLUMNS = 3
 
 
-class Sightings(NamedTuple):
+class Detections(NamedTuple):
     """Posts that are wholly in view; each is ``[B, T, S]``."""
 
     column: Tensor  # the middle one
@@ -31,14 +31,14 @@ class Sightings(NamedTuple):
 
 
 class Pairings(NamedTuple):
-    """What the registry made of each sighting; each is ``[B, T, S]``."""
+    """What the registry made of each detection; each is ``[B, T, S]``."""
 
     column: Tensor
-    entry: Tensor  # the registry's row; -1 where there is no sighting
+    entry: Tensor  # the registry's row; -1 where there is no detection
     is_closure: Tensor  # the entry was frozen, so the pairing moved the pose
 
 
-def sight_posts(frames: Frames) -> Sightings:
+def detect_posts(frames: Frames) -> Detections:
     """Runs of at least three columns of one colour, with wall (label 0) on both sides."""
     if not is_strip(frames) or frames.depth.shape[-1] != frames.appearance.shape[-1]:
         raise InputError("its closure recognises coloured posts in strips, so it needs the yard; use map here")
@@ -56,11 +56,11 @@ def sight_posts(frames: Frames) -> Sightings:
     depth = frames.depth.flatten(0, 2).gather(1, middle)
     origin = torch.complex(*frames.odom_from_camera.t.flatten(0, 1)[:, :2, None].unbind(1))
     found = middle, label.gather(1, middle), origin + bearing * (depth + _POST_RADIUS), mask & (depth > 0)
-    return Sightings(*(part.unflatten(0, frames.mask.shape) for part in found))
+    return Detections(*(part.unflatten(0, frames.mask.shape) for part in found))
 
 
 def _nearest(distance: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
-    """For each sighting, the nearest allowed entry, and whether it lies within the gate."""
+    """For each detection, the nearest allowed entry, and whether it lies within the gate."""
     distance, entry = distance.where(allowed, torch.inf).min(2)
     return entry, distance < _GATE
 
@@ -78,7 +78,7 @@ def _fit(seen: Tensor, known: Tensor, paired: Tensor) -> tuple[Tensor, Tensor]:
 class ClosureMemory(MapMemory):
     """The map, plus a registry of the posts seen. A post that is seen again moves the pose; the map is not mended.
 
-    An entry averages its sightings until the first frame without one, and is then frozen. A sighting is paired with
+    An entry averages its detections until the first frame without one, and is then frozen. A detection is paired with
     the nearest frozen entry of its colour within a metre.
     """
 
@@ -91,7 +91,7 @@ class ClosureMemory(MapMemory):
 
     def _close(self, contents: Contents, frames: Frames) -> tuple[Contents, PoseTW, Pairings]:
         # Points of the plane are complex numbers here, so a turn is a product.
-        sightings, like = sight_posts(frames), frames.odom_from_camera.t[:, 0]
+        detections, like = detect_posts(frames), frames.odom_from_camera.t[:, 0]
         shift = contents.get("correction", like.new_zeros(len(like), 4))
         assert isinstance(shift, Tensor)
         started = shift[:, 3:] > 0
@@ -100,11 +100,11 @@ class ClosureMemory(MapMemory):
         corrections, entries, closures = [], [], []
         for time in range(frames.mask.shape[1]):
             present = frames.mask[:, time, None]
-            seen = sightings.mask[:, time] & started
+            seen = detections.mask[:, time] & started
             started = started | present
-            centre = turn * sightings.centre[:, time] + shift
+            centre = turn * detections.centre[:, time] + shift
             registry, entry, closed, (more_turn, more_shift) = _register(
-                registry, centre, sightings.colour[:, time], seen, present
+                registry, centre, detections.colour[:, time], seen, present
             )
             turn, shift = more_turn * turn, more_turn * shift + more_shift
             corrections.append(torch.cat([turn.angle(), shift.real, shift.imag], 1))
@@ -113,7 +113,7 @@ class ClosureMemory(MapMemory):
         correction = torch.stack(corrections, 1)
         poses = PoseTW.from_yaw(correction[..., 0], correction[..., 1:]) @ frames.odom_from_camera
         contents = {**contents, "registry": registry, "correction": torch.cat([correction[:, -1], started], 1)}
-        return contents, poses, Pairings(sightings.column, torch.stack(entries, 1), torch.stack(closures, 1))
+        return contents, poses, Pairings(detections.column, torch.stack(entries, 1), torch.stack(closures, 1))
 
 
 def _empty_registry(like: Tensor) -> Table:
@@ -124,7 +124,7 @@ def _empty_registry(like: Tensor) -> Table:
 def _register(
     registry: Table, centre: Tensor, colour: Tensor, seen: Tensor, present: Tensor
 ) -> tuple[Table, Tensor, Tensor, tuple[Tensor, Tensor]]:
-    """One frame: the new registry, each sighting's entry, whether that was frozen, and the correction of the pose."""
+    """One frame: the new registry, each detection's entry, whether that was frozen, and the correction of the pose."""
     sums = registry["sums"]
     known = torch.complex(sums[..., 0], sums[..., 1]) / sums[..., 2].clamp_min(1)
     alike = seen[:, :, None] & registry.mask[:, None] & (colour[:, :, None] == registry["colour"][:, None])
@@ -139,10 +139,10 @@ def _register(
         registry = registry.pad(int(entry.max()) + 1)
     joins = adds[:, None] & (entry[:, None] == torch.arange(registry.rows, device=entry.device)[:, None])
     added = torch.stack([centre.real, centre.imag, torch.ones_like(centre.real)], 2)
-    sighted = joins.any(2)
+    detected = joins.any(2)
     columns = {
         "colour": registry["colour"].where(registry.mask, (joins * colour[:, None]).sum(2)),
         "sums": registry["sums"] + (joins[..., None] * added[:, None]).sum(2),
-        "frozen": registry["frozen"] | (registry.mask & ~sighted & present),
+        "frozen": registry["frozen"] | (registry.mask & ~detected & present),
     }
-    return Table(columns, registry.mask | sighted), frozen.where(closed, entry), closed, (turn, shift)
+    return Table(columns, registry.mask | detected), frozen.where(closed, entry), closed, (turn, shift)

@@ -11,7 +11,7 @@ from vin.geometry import PoseTW
 from vin.memory.state import Contents, MemoryState
 from vin.memory.time_indexed.base import OCTAVES, Question, TimeIndexedMemory, check_counts
 from vin.memory.time_indexed.decoder import HEADS, Recalled
-from vin.memory.time_indexed.sightings import retrieve_by_overlap, sight
+from vin.memory.time_indexed.projection import project_tokens, retrieve_by_overlap
 from vin.memory.time_indexed.tokens import mlp, waves
 from vin.modules.table import Table, take_rows
 
@@ -66,7 +66,7 @@ class FrameAttention(TimeIndexedMemory):
         number = frames["number"][:, None]
         index, exists = self.choose(frames, frames.mask[:, None] & (number < now) & self.keeps(number, now), question)
         poses = question.odom_from_target.inverse()[:, :, None] @ PoseTW(take_rows(frames["pose"], index))
-        seen = sight(take_rows(frames["points"], index).flatten(3, 4), poses, exists, question.camera)
+        seen = project_tokens(take_rows(frames["points"], index).flatten(3, 4), poses, exists, question.camera)
         age = (now - take_rows(frames["number"], index)).clamp_min(1).to(seen.behind.dtype).log() / 4
         alike = (seen.ray * seen.source_ray).sum(-1)
         scalars = seen.log_depth - 1, (4 * seen.behind).tanh(), seen.log_zoom, alike, age[..., None].expand_as(alike)
@@ -144,5 +144,5 @@ class KeyframeAttention(FrameAttention):
     @torch.no_grad()
     def choose(self, frames: Table, allowed: Tensor, question: Question) -> tuple[Tensor, Tensor]:
         poses = question.odom_from_target.inverse()[:, :, None] @ PoseTW(frames["pose"])[:, None]
-        seen = sight(frames["points"].flatten(2, 3)[:, None], poses, allowed, question.camera)
+        seen = project_tokens(frames["points"].flatten(2, 3)[:, None], poses, allowed, question.camera)
         return retrieve_by_overlap(seen, len(question.cells), allowed, self.retrieved)

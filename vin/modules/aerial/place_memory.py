@@ -24,7 +24,7 @@ _SEARCH = 11  # structure pixels each way
 
 
 @dataclass(frozen=True)
-class Offer:
+class Submission:
     """What became of one view.
 
     Attributes:
@@ -60,25 +60,25 @@ class PlaceMemory:
         self._solved: dict[tuple, LocalPose] = {}
         self._admitted: set[str] = set()
 
-    def offer(self, views: Tensor, fixes: Tensor, sigma: float) -> list[Offer]:
-        """Offer uint8 ``views`` ``[N, 3, 48, 48]`` in order, with their navigation ``fixes`` ``[N, 2]``."""
-        offers, seen = [], None
+    def submit(self, views: Tensor, fixes: Tensor, sigma: float) -> list[Submission]:
+        """Submit uint8 ``views`` ``[N, 3, 48, 48]`` in order, with their navigation ``fixes`` ``[N, 2]``."""
+        submissions, seen = [], None
         for n, (view, fix) in enumerate(zip(views, fixes.tolist(), strict=True)):
             pixels = pixel_hash(view)
             key = (pixels, *fix, sigma)
             if key in self._solved:
                 pose = self._solved[key]
-                offers.append(Offer(pixels, pose.refusal or "duplicate", True, pose))
+                submissions.append(Submission(pixels, pose.refusal or "duplicate", True, pose))
                 continue
             seen = seen or describe(views)
             objects = seen.objects.map(lambda x, n=n: x[n : n + 1])  # type: ignore[misc]
             pose = self._solved[key] = self.solver.solve(seen.structure[n], objects, fixes[n], sigma)
             if pose.refusal or pixels in self._admitted:
-                offers.append(Offer(pixels, pose.refusal or "duplicate", False, pose))
+                submissions.append(Submission(pixels, pose.refusal or "duplicate", False, pose))
             else:
                 self._admitted.add(pixels)
-                offers.append(Offer(pixels, "admitted", False, pose, *self._store(seen, n, pose)))
-        return offers
+                submissions.append(Submission(pixels, "admitted", False, pose, *self._store(seen, n, pose)))
+        return submissions
 
     def _store(self, seen: Description, n: int, pose: LocalPose) -> tuple[int, float | None, float | None]:
         structure, appearance = seen.structure[n], seen.appearance[n]

@@ -81,10 +81,10 @@ def sweep(
     turn, features = sources.pose.R.mT @ target.pose.R, describe(pictures, size)
     wanted = features[index[:, :1]].flatten(3)
     wanted = turn[..., :2, :2] @ wanted if pictures.shape[1] <= _COLOURS else wanted.expand(*useful.shape, -1, -1)
-    offered = pad(features, (1, 1, 1, 1), value=torch.nan)[index[:, 1:]]
-    offered.masked_fill_(~useful[..., None, None, None], torch.nan)
+    others = pad(features, (1, 1, 1, 1), value=torch.nan)[index[:, 1:]]
+    others.masked_fill_(~useful[..., None, None, None], torch.nan)
     to_grid = constant(((2 * size[1] / (size[1] + 2),), (2 * size[0] / (size[0] + 2),), (1,)), turn)
-    parts = wanted, offered, to_grid * lines.far, to_grid * lines.shift * (KNEE * (spacing * numbers).expm1())
+    parts = wanted, others, to_grid * lines.far, to_grid * lines.shift * (KNEE * (spacing * numbers).expm1())
     # One view's volume fits a processor's cache.
     groups = zip(*(x.split(1 if x.is_cpu else len(x)) for x in parts), strict=True)
     cost = torch.cat([box(_disagreement(*group).unflatten(2, size), 3) for group in groups])
@@ -125,11 +125,11 @@ def _triangulated(lines: _Lines, inverse_depth: Tensor, sources: Views, turn: Te
     return clear / (1 + clear)
 
 
-def _disagreement(wanted: Tensor, offered: Tensor, far: Tensor, shifts: Tensor) -> Tensor:
+def _disagreement(wanted: Tensor, others: Tensor, far: Tensor, shifts: Tensor) -> Tensor:
     """``[M, D, H * W]``: the mean over the sources that show each point. A source is NaN beyond its edge."""
     far, shifts = far.flatten(0, 1)[:, :, None], shifts.flatten(0, 1)[..., None]
     grid = (far[:, :2] + shifts[:, :2]).div_((far[:, 2:] + shifts[:, 2:]).clamp_min_(1e-6))
-    found = grid_sample(offered.flatten(0, 1), grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
+    found = grid_sample(others.flatten(0, 1), grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
     error = found.sub_(wanted.flatten(0, 1)[:, :, None]).abs_().sum(1).clamp_max_(_WORST).unflatten(0, wanted.shape[:2])
     shown = error.clamp_min(_WORST).nan_to_num_().sum(1).div_(_WORST)
     # A point that no source shows costs less than a mismatch would, and more than a match.

@@ -48,7 +48,7 @@ def choose_sources(targets: Views, pool: Views, typical: Tensor, prior: Tensor, 
     """For each of ``targets`` ``[M]``, views that together show all of it, from different sides and not too near.
 
     Args:
-        pool: ``[M, N]``, the views on offer.
+        pool: ``[M, N]``, the views to choose from.
         typical: ``[M]``, the scene's inverse depth.
         prior: ``[M, N]``, a factor on each one's worth; 0 rules it out.
 

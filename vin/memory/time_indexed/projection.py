@@ -15,7 +15,7 @@ _HIDDEN = 0.3  # the log of how much further than the nearest token a visible on
 _STILL_WANTED = 0.2  # of a cell that a retrieved frame covers in full, so that second views of it count a little
 
 
-class Sightings(NamedTuple):
+class Projected(NamedTuple):
     """Each field is ``[B, Q, frames, tokens]``, with a last axis where one is given."""
 
     pixel: Tensor  # [..., 2], the column and row on the target's grid of tokens
@@ -28,7 +28,7 @@ class Sightings(NamedTuple):
     log_zoom: Tensor  # the log of how much larger it looks now
 
 
-def sight(points: Tensor, target_from_source: PoseTW, mask: Tensor, camera: Camera) -> Sightings:
+def project_tokens(points: Tensor, target_from_source: PoseTW, mask: Tensor, camera: Camera) -> Projected:
     """Project ``points`` ``[B, Q or 1, frames, tokens, 3]``, given their frames' poses and mask ``[B, Q, frames]``."""
     pose, cells = target_from_source.to(points.dtype)[..., None], camera.width * camera.height
     from_source = pose.rotate(points)
@@ -44,10 +44,10 @@ def sight(points: Tensor, target_from_source: PoseTW, mask: Tensor, camera: Came
     then, now = (x.norm(dim=-1).clamp_min(_NEAR) for x in (from_source, moved))
     ray, source_ray = (functional.normalize(x, dim=-1) for x in (moved, from_source))
     pixel = torch.stack([column, row], -1)
-    return Sightings(pixel, cell, usable, log_depth, behind, ray, source_ray, (then / now).log())
+    return Projected(pixel, cell, usable, log_depth, behind, ray, source_ray, (then / now).log())
 
 
-def retrieve_by_overlap(seen: Sightings, cells: int, allowed: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def retrieve_by_overlap(seen: Projected, cells: int, allowed: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Indices and a mask ``[B, Q, count]`` of frames, each adding most to the view that those before it cover.
 
     A frame covers a cell as far as it has unoccluded tokens there that it saw from a similar direction.
