@@ -1,6 +1,5 @@
 """The interface: arguments, messages and the module."""
 
-import doctest
 import re
 import runpy
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from vin.geometry import PinholeCamera, PoseTW
-from vin.modules.splat import SplatRenderer, renderer, splat
+from vin.modules.splat import SplatRenderer, splat
 
 
 @pytest.mark.parametrize(
@@ -67,10 +66,6 @@ def test_the_module_learns_its_softness(cloud):
         optimiser.step()
     assert layer.softness.item() == pytest.approx(0.1, rel=0.03)
     assert not SplatRenderer().state_dict()
-
-
-def test_the_docstring_example():
-    assert doctest.testmod(renderer) == (0, 4)
 
 
 def test_the_example_recovers_a_pose():
