@@ -132,6 +132,8 @@ def budget(words):
         walks = "--worlds 1 --steps_per_lap 20" + " --frames 40 --size 12" * bool(has_pictures)
         few = "--questions 2 --no_controls" + " --no_lpips" * bool(has_pictures or is_recorded)
         return f"{few} {walks * (not is_recorded and '--yard' not in words)}"
+    if exam == "second-visit":
+        return "--frames 2 --starts 1 --tries 1 --no_controls" + " --worlds 1" * (not is_recorded)
     if exam == "places":
         return "--last 8" if "--reference" in words else "--landscapes 1"
     return {"walk": "--pictures 2" + " --steps_per_lap 20" * (not is_recorded), "gauge": "--trials 2"}.get(exam, "")
@@ -155,8 +157,10 @@ def test_a_command_of_a_page_runs(page, line, walk, capsys):
         for before, word in pairwise(words):
             if before in ("--reference", "--query") and words[1] == "places":
                 provide_route(word)
-            elif before in ("--data", "--reference"):
+            elif before in ("--data", "--reference") or word.endswith(".npz"):
                 provide(word, walk)
+            elif before == "--state":
+                assert main(["map", "--data", words[words.index("--data") + 1], "--out", str(Path(word).parent)]) == 0
             elif word.startswith("runs/") and before != "--out":
                 is_for_pictures = {"--data", "rooms", "maze"} & set(words)
                 Path(word).mkdir(parents=True, exist_ok=True)

@@ -84,6 +84,11 @@ def test_training_on_folders_ends_by_examining_the_unused_frames(tmp_path):
     }
     assert json.loads((out / "matches.jsonl").read_text().splitlines()[0])["reference"] == "12.png"
 
+    folders = ["eval", "places", "--reference", folders[1], "--query", folders[3], "--out", str(tmp_path / "memory")]
+    assert main([*folders, "--memory", "learned-rgbd"]) == 0
+    assert results(tmp_path / "memory")["rows"][0]["recall_at_1"] == 1
+    assert main([*folders, "--memory", "learned-laser"]) == 1
+
 
 @pytest.mark.parametrize("setting", ["share=5", "validation=1", "cell=3", "query=null"])
 def test_bad_image_settings_are_named_before_any_training(setting, tmp_path, capsys):

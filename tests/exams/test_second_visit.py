@@ -1,5 +1,7 @@
+import importlib
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from vin.data.worlds import training_rooms
 from vin.exams.second_visit.run import HAND_HELD
 from vin.exams.second_visit.trials import unmoved
 from vin.geometry import PoseTW
+from vin.modules.two_view_gauge import TwoViewGauge
 
 SMALL = replace(HAND_HELD, frames=40, width=40, height=30, step=(0.3, 0.3), turn_degrees=(35, 35), hand_held_share=0)
 
@@ -64,3 +67,11 @@ def test_a_map_goes_on_from_a_saved_state(files, tmp_path):
     lines = [x.split() for x in (tmp_path / "b/trajectory.txt").read_text().splitlines() if not x.startswith("#")]
     path = torch.tensor([[float(x) for x in line[1:4]] for line in lines])
     torch.testing.assert_close(path, walk(0).world_from_camera.t[0, 27:], atol=0.1, rtol=0)
+
+
+def test_the_benchmarks_stand_in_for_the_gauge_agrees_with_it_on_clean_points(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    relay, weights = torch.randn(2, 20, 3), torch.rand(2, 20)
+    world = PoseTW.from_yaw(torch.tensor([[2.5], [-1.0]]), torch.randn(2, 1, 3)).transform(relay)
+    ours = importlib.import_module("stand_ins").LeastSquares()(world, relay, weights)
+    torch.testing.assert_close(ours[:2], TwoViewGauge()(world, relay, weights=weights)[:2], atol=1e-4, rtol=0)

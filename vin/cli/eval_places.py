@@ -12,6 +12,7 @@ _IMAGE_DEFAULTS = {
     "tolerance": 0,
     "last": None,
     "backbone": None,
+    "memory": None,
     "weights": "learned-places-images",
 }
 _LEAST = {"seed": 0, "landscapes": 1, "tolerance": 0, "last": 1}
@@ -29,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     real.add_argument("--query", metavar="DIR", help="the images to recognise")
     real.add_argument("--tolerance", type=int, metavar="N", help="an answer N frames off is right (default: 0)")
     real.add_argument("--last", type=int, metavar="N", help="use only the last N references and their queries")
+    real.add_argument("--memory", metavar="NAME", help="use the image encoder of this learned memory, for --weights")
     real.add_argument(
         "--backbone",
         metavar="NAME_OR_DIR",
@@ -47,6 +49,8 @@ def main(argv: Sequence[str]) -> None:
             raise InputError(f"--{name}: it applies only to {use}; leave it out")
         if name in _LEAST and value < _LEAST[name]:
             raise InputError(f"--{name}: got {value}; it needs at least {_LEAST[name]}")
+    if {"memory", "weights"} <= given.keys():
+        raise InputError("--memory does not go with --weights; leave one of them out")
     if real and not {"reference", "query"} <= given.keys():
         raise InputError("--reference and --query: only one was given; both folders are needed")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-_MOST_CONFLICT, _LEAST_HELD, _LEAST_ALIKE = 0.12, 0.04, 0.68
+_MOST_CONFLICT, _LEAST_HELD, _LEAST_ALIKE = 0.12, 0.04, 0.6
 _CONFLICT_PER_WARP = 15.0  # more is usual where frames never fit the map well
 _SHARPNESS = (30.0, 50.0, 4.0, 20.0)  # logits for a unit of each margin
 _FEW = 40.0  # textured points, which can agree by chance

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import normalize, unfold
 
 from vin.data.image_folders import Traversals, read_traversals
+from vin.errors import InputError
 from vin.exams.report import Interval, Report, share_interval
+from vin.memory import LearnedMemory, load_memory
 from vin.modules.place_backbone import Backbone
-from vin.modules.place_encoder import local_mean
+from vin.modules.place_encoder import ImageEncoder, local_mean
 from vin.modules.place_images import ImagePlaces
 from vin.modules.place_weights import load_place_weights
 
@@ -37,9 +39,12 @@ def examine_images(
     last: int | None,
     weights: str,
     backbone: str | None = None,
+    memory: str | None = None,
 ) -> None:
     """Score the model beside its controls, and write each query's answer to ``matches.jsonl``."""
     model = load_place_weights(ImagePlaces(backbone=None if backbone is None else Backbone(backbone)), weights)
+    if memory is not None:
+        model.encoder = _encoder_of(memory)
     images = read_traversals(reference, query, slice(-last if last else None, None))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     queries, references = images.queries.to(device), images.references.to(device)
@@ -64,6 +69,14 @@ def examine_images(
     report.add_file("matches.jsonl", "".join(f"{line}\n" for line in lines).encode())
     rows = [recall(method, x.argmax(1).cpu(), images, tolerance) for method, x in scores.items()]
     report.finish(rows, title=f"{len(queries):,} queries against {len(references):,} references")
+
+
+def _encoder_of(name: str) -> ImageEncoder:
+    memory = load_memory(name)
+    encoder = memory.closer.encoder.pictures if isinstance(memory, LearnedMemory) else None
+    if encoder is None:
+        raise InputError(f"--memory {name}: it has no image encoder; give a learned memory for colour")
+    return encoder
 
 
 def recall(method: str, best: Tensor, images: Traversals, tolerance: int) -> Recall:
