@@ -105,6 +105,15 @@ def test_a_room_of_the_same_shape_and_another_look_is_not_joined(visited):
     assert overlaps and step.tracked.max() < 0.01
 
 
+@pytest.mark.parametrize(("logit", "is_joined"), [(1.0, True), (-1.0, False)])
+@torch.no_grad()
+def test_two_likely_commits_that_agree_make_a_join(visited, logit, is_joined):
+    memory, walk, state = visited
+    with memory.closer.verifier.register_forward_hook(lambda *call: call[-1].clamp_max(logit)):
+        step = memory(anew(walk[:, 34:46]), state=memory.resume(state))
+    assert step.tracked[0, 0] < 0.5 and (step.tracked[0, -1] > 0.5) == is_joined
+
+
 @torch.no_grad()
 def test_a_jump_is_noticed_and_mended_unaided(visited):
     memory, walk, state = visited
@@ -198,7 +207,7 @@ def test_a_finite_difference_agrees_through_a_tracked_walk_with_a_closure():
     walk = YardWalk(steps_per_lap=48, noise=4, depth_noise=0.003)
     walk, closed = fresh_yards(1, 0, walk, stream="validation", dtype=torch.float64)[:, :60], []
     frames = walk.frames()
-    with torch.no_grad(), memory.closer.register_forward_hook(lambda *call: closed.append(call[-1] is not None)):
+    with torch.no_grad(), memory.closer.register_forward_hook(lambda *call: closed.append(call[-1][0] is not None)):
         states = [memory.observe(None, frames[:, :36])]
         while not any(closed):
             states.append(memory.observe(states[-1], frames[:, 35 + len(states) : 36 + len(states)]))

@@ -19,6 +19,7 @@ from vin.memory.learned.recognise import keyframes_at
 from vin.memory.learned.residuals import Matcher
 from vin.memory.learned.search import extent
 from vin.memory.learned.settings import ClosureSettings
+from vin.memory.learned.suspicion import corroboration, suspect
 from vin.memory.learned.texture import has_brightness, pyramid, textured_points
 from vin.modules.head import Head
 from vin.modules.place_compatibility import PlaceCompatibility
@@ -51,24 +52,33 @@ class Closer(nn.Module):
         self.verifier = Verifier({"labels": 0.8, "none": 0.6}.get(settings.appearance, 0.4))
         self.edge = Head(4, 2, settings.learns("edge"))
 
-    def forward(self, old: OldMap, visit: Visit, matcher: Matcher) -> Atlas | None:
-        """The atlas after closing a loop at the ``visit``, or None if no item closes one."""
+    def forward(self, old: OldMap, visit: Visit, matcher: Matcher) -> tuple[Atlas | None, Tensor]:
+        """The atlas after closing a loop at the ``visit``, or None if no item closes one; and the new suspicion."""
         tried = self.attempt(old, visit, matcher)
         if tried is None:
-            return None
-        logit, batch = self.verifier(tried.evidence), torch.arange(len(visit.rows.mask), device=tried.item.device)
-        accepted = logit.sigmoid() > _LIKELY + (_SURE - _LIKELY) * tried.evidence.adrift
+            return None, old.suspicion
+        logit, joins, poses = self.verifier(tried.evidence), tried.evidence.adrift > 0, (tried.believed, tried.fit.pose)
+        own = tried.item == torch.arange(len(visit.rows.mask), device=logit.device)[:, None]
+        suspicion = suspect(old.suspicion, logit.where(own & joins, -torch.inf), *poses)
+        probability = (logit + joins * corroboration(old.suspicion[tried.item], *poses)).sigmoid()
+        accepted = own & (probability > torch.where(joins, _SURE, _LIKELY))
         if not accepted.any():
-            return None
-        score, best = logit.where(accepted & (tried.item == batch[:, None]), -torch.inf).max(1)
-        fit, evidence = Alignment(*(x[best] for x in tried.fit)), Evidence(*(x[best] for x in tried.evidence))
-        believed, items, probability = tried.believed[best], score.isfinite(), logit[best].sigmoid()
+            return None, suspicion
+        best, items = logit.where(accepted, -torch.inf).argmax(1), accepted.any(1)
+        closed = self._close(old.atlas, visit.belief, tried, best, probability[best], items)
+        return closed, suspicion * ~(items & joins[best])[:, None]
 
-        atlas, correction = old.atlas, rigid.as_pose(fit.pose @ rigid.invert(believed))
+    def _close(
+        self, atlas: Atlas, belief: Belief, tried: Tried, best: Tensor, probability: Tensor, items: Tensor
+    ) -> Atlas:
+        """For ``items`` ``[B]``, with an edge for the ``best`` of those tried."""
+        fit, evidence = Alignment(*(x[best] for x in tried.fit)), Evidence(*(x[best] for x in tried.evidence))
+        believed = tried.believed[best]
+        correction = rigid.as_pose(fit.pose @ rigid.invert(believed))
         here, place = atlas.map_from_place(atlas.current), fit.place.where(items, atlas.current)
         # Poses that have not drifted so far are joined as they lie, unless the closure asks for much.
         is_far = extent(rigid.between(believed, fit.pose)) >= REACHABLE
-        correction = correction.where(visit.belief.drifts() | is_far | (evidence.adrift > 0))
+        correction = correction.where(belief.drifts() | is_far | (evidence.adrift > 0))
         to_camera = rigid.adjoint((rigid.invert(believed) @ here.matrix()).detach())
         information = to_camera.mT @ fit.information.detach() @ to_camera
         cues = torch.stack([evidence.overlap, evidence.conflict, evidence.held, probability], 1)
@@ -84,9 +94,8 @@ class Closer(nn.Module):
         foreign = atlas.places.mask & (atlas.places["reach"] > settings.local_radius) & chunk.mask[:, -1:]
         if not foreign.any():
             return None
-        guess = propose(
-            Parts(self.encoder, self.compatibility, self.matcher, self.gauge), old, visit, foreign, settings
-        )
+        parts = Parts(self.encoder, self.compatibility, self.matcher, self.gauge)
+        guess = propose(parts, old, visit, foreign, settings)
         item, length = guess.item, chunk.mask.shape[1]
         if len(item) == 0:
             return None

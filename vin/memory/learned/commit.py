@@ -59,10 +59,11 @@ def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track,
         atlas = link_step(atlas, before.atlas.current, moved, lost, poses[:, -1], belief, axes, memory.step_edge)
         atlas = atlas if memory.trust_poses else atlas.surveyed()
 
-    correction = before.correction
+    correction, suspicion = before.correction, before.suspicion * ~lost[:, None]
     if not memory.trust_poses:
-        old = OldMap(atlas, measured_cells(cells, memory.measured_at), before.keyframes, before.descriptors)
-        closed = memory.closer(old, Visit(chunk.warped(belief.warp), rows, poses, belief), memory.tracker.matcher)
+        old = OldMap(atlas, measured_cells(cells, memory.measured_at), before.keyframes, before.descriptors, suspicion)
+        visit = Visit(chunk.warped(belief.warp), rows, poses, belief)
+        closed, suspicion = memory.closer(old, visit, memory.tracker.matcher)
         if closed is not None:
             bent = PoseTW(closed.places["anchor"]) @ PoseTW(atlas.places["anchor"]).inverse()
             cells, atlas, poses = move(cells, bent), closed, bent.take(closed.current[:, None]) @ poses
@@ -80,6 +81,6 @@ def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track,
     wanted = items & (memory.closer.settings.recognise and not memory.trust_poses)
     descriptors = described(memory.closer.encoder, keyframes, before.descriptors, chunk.camera, wanted)
     after = Committed(
-        cells, atlas, pose, correction, belief, keyframes, descriptors, before.light + light, before.scale
+        cells, atlas, pose, correction, belief, keyframes, descriptors, suspicion, before.light + light, before.scale
     )
     return after.where(items, before)

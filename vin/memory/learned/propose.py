@@ -58,6 +58,7 @@ class OldMap(NamedTuple):
     cells: Table
     keyframes: Keyframes
     descriptors: Table
+    suspicion: Tensor
 
 
 class Hypotheses(NamedTuple):

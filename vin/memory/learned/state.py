@@ -15,6 +15,7 @@ from vin.memory.learned.belief import Belief
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.light import EVIDENCE
 from vin.memory.learned.recognise import no_descriptors
+from vin.memory.learned.suspicion import SUSPICION
 from vin.memory.state import Contents
 from vin.modules.table import Table, align
 
@@ -28,6 +29,7 @@ class Committed:
     belief: Belief
     keyframes: Keyframes
     descriptors: Table  # of the keyframes; see `recognise`
+    suspicion: Tensor  # see `suspicion`
     light: Tensor  # see `light`
     scale: Tensor | None = None  # see `scale`; the pose is in the user's unit all the same
 
@@ -36,10 +38,9 @@ class Committed:
         like = cells["size"][:, 0]
         identity = PoseTW.identity(len(like)).to(like)
         scale = torch.zeros_like(like) if "confidence" in keyframes.pages[0] else None
-        descriptors, light = no_descriptors(keyframes.table), like.new_zeros(len(like), *EVIDENCE)
-        return cls(
-            cells, Atlas.empty(like), identity, identity, Belief.empty(like), keyframes, descriptors, light, scale
-        )
+        suspicion, light = like.new_zeros(len(like), SUSPICION), like.new_zeros(len(like), *EVIDENCE)
+        rest = keyframes, no_descriptors(keyframes.table), suspicion, light, scale
+        return cls(cells, Atlas.empty(like), identity, identity, Belief.empty(like), *rest)
 
     @classmethod
     def of(cls, contents: Contents) -> Committed:
@@ -47,7 +48,8 @@ class Committed:
         atlas = Atlas(stored["places"], stored["edges"], stored["place"])
         belief = Belief(*(stored[name] for name in Belief._fields))
         pose, correction = (PoseTW(stored[name]).where(atlas.places.mask.any(1)) for name in ("pose", "correction"))
-        rest = Keyframes.of(contents), stored["descriptors"], stored["light"], stored.get("scale")
+        suspicion = stored.get("suspicion", pose.t.new_zeros(len(pose.t), SUSPICION))
+        rest = Keyframes.of(contents), stored["descriptors"], suspicion, stored["light"], stored.get("scale")
         return cls(stored["cells"], atlas, pose, correction, belief, *rest)
 
     @cached_property
@@ -78,7 +80,7 @@ class Committed:
         atlas = self.atlas
         tables = {"places": atlas.places, "edges": atlas.edges, "cells": self.cells, "descriptors": self.descriptors}
         tensors = {"place": atlas.current, "pose": self.pose.tensor(), "correction": self.correction.tensor()}
-        tensors |= {} if self.scale is None else {"scale": self.scale}
+        tensors |= {"suspicion": self.suspicion} | ({} if self.scale is None else {"scale": self.scale})
         return {"light": self.light, **tables, **self.keyframes.contents(), **tensors, **self.belief._asdict()}
 
     def where(self, items: Tensor, other: Committed) -> Committed:
@@ -95,6 +97,7 @@ class Committed:
             Belief(*(torch.where(align(items, a), a, b) for a, b in zip(self.belief, other.belief, strict=True))),
             self.keyframes,  # which are taken for those items alone
             self.descriptors,  # likewise
+            self.suspicion,  # likewise
             self.light,  # likewise
             self.scale,
         )

@@ -31,9 +31,10 @@ class _Recorder(nn.Module):
         super().__init__()
         self.closer, self.settings, self.encoder, self.tried = closer, closer.settings, closer.encoder, list[Tried]()
 
-    def forward(self, old: OldMap, visit: Visit, matcher: Matcher) -> None:
+    def forward(self, old: OldMap, visit: Visit, matcher: Matcher) -> tuple[None, Tensor]:
         if (tried := self.closer.attempt(old, visit, matcher)) is not None:
             self.tried.append(tried)
+        return None, old.suspicion
 
 
 def attempts(memory: LearnedMemory, episode: Episode) -> tuple[Tensor, Tensor]:
