@@ -110,6 +110,7 @@ ablations() {
     exam revisit kidnap-ablated "${without}recognise=false ${without}gauge_start=false" "" "${kidnap[@]}"
     vin eval revisit --out "$out/noisy-depth-ablated/learned" --no_controls "${noisy_depth[@]}" \
         --memory "$without"{pose_graph,momentum,follow_curves}=false "$out"/heads/{surface,match}.pt
+    python "$here/stand_ins.py"
 }
 
 walk() {
