@@ -66,9 +66,7 @@ def found(families: dict[str, list[LearnedMemory]], pair: Pair, frames: int, cou
     """For each member of each family, whether it finds itself from each start."""
     first, hits = visit_first(families["nothing"][0], pair.first), {}
     for name, family in families.items():
-        known = first.state.contents["descriptors"].map(torch.zeros_like)  # type: ignore[union-attr]
-        state = family[0].resume(replace(first.state, contents={**first.state.contents, "descriptors": known}))
-        visit, listed = replace(first, state=state), starts(pair.second, frames, count)
+        visit, listed = replace(first, state=family[0].resume(first.state)), starts(pair.second, frames, count)
         trials = [[visit_again(x, visit, pair.second, start, frames, told=True) for start in listed] for x in family]
         hits[name] = [[x.found and x.joined_at is not None for x in member] for member in trials]
     return hits

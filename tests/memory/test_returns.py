@@ -69,6 +69,17 @@ def test_a_saved_state_is_taken_up_from_an_unknown_pose(visited, has_odometry, t
     torch.testing.assert_close(after.pose.t[after.frame < 27], before.pose.t[before.mask], atol=0.02, rtol=0)
 
 
+@torch.no_grad()
+def test_other_weights_describe_the_keyframes_afresh(visited):
+    memory, walk, state = visited
+    torch.manual_seed(1)
+    other, descriptors = LearnedMemory(), state.contents["descriptors"]
+    assert torch.equal(memory.resume(state).contents["descriptors"]["descriptors"], descriptors["descriptors"])
+    ours, own = other.resume(state).contents["descriptors"], other.observe(None, walk[:, :3].frames())
+    torch.testing.assert_close(ours["descriptors"][:, 0], own.contents["descriptors"]["descriptors"][:, 0])
+    assert (ours["descriptors"] - descriptors["descriptors"])[ours.mask].norm(dim=2).min() > 0.1
+
+
 @pytest.mark.parametrize("sensor", ["strips", "scans"])
 @torch.no_grad()
 def test_rows_are_recognised_by_the_same_means(sensor):

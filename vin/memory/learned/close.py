@@ -72,7 +72,7 @@ class Closer(nn.Module):
         self, atlas: Atlas, belief: Belief, tried: Tried, best: Tensor, probability: Tensor, items: Tensor
     ) -> Atlas:
         """For ``items`` ``[B]``, with an edge for the ``best`` of those tried."""
-        fit, evidence = Alignment(*(x[best] for x in tried.fit)), Evidence(*(x[best] for x in tried.evidence))
+        fit, evidence = Alignment._make(x[best] for x in tried.fit), Evidence._make(x[best] for x in tried.evidence)
         believed = tried.believed[best]
         correction = rigid.as_pose(fit.pose @ rigid.invert(believed))
         here, place = atlas.map_from_place(atlas.current), fit.place.where(items, atlas.current)

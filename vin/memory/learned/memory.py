@@ -42,7 +42,7 @@ from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.latent_read import LatentReader
 from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Reader
-from vin.memory.learned.recognise import described
+from vin.memory.learned.recognise import redescribed
 from vin.memory.learned.resume import begun, find_origin, resumed, resumed_at, visit_contents
 from vin.memory.learned.schedule import Schedule
 from vin.memory.learned.settings import (
@@ -248,7 +248,7 @@ class LearnedMemory(Memory):
         assert isinstance(pending, Table)
         camera = state.camera.resized(*pending["depth"].shape[:1:-1])
         with full_precision(state.pose.t):
-            descriptors = described(self.closer.encoder, committed.keyframes, committed.descriptors, camera, chosen)
+            descriptors = redescribed(self.closer.encoder, committed.keyframes, committed.descriptors, camera, chosen)
         return resumed(replace(state, contents={**state.contents, "descriptors": descriptors}), chosen)
 
     def map_points(self, state: MemoryState, dense: bool = False) -> MapPoints:

@@ -21,6 +21,7 @@ _GRID, _AT_ONCE = 1024, 32  # the points of a frame, and the frames in a batch
 _CONSIDERED = 64  # keyframes
 _SAME_VIEW, _METRES_PER_RADIAN = 0.25, 1.5
 _SPREAD, _SPREAD_PER_METRE = 1.0, 0.05  # metres by which a place may be off, and more for each along the graph
+_SAME_WEIGHTS = 0.02  # between unit descriptors of one keyframe, which rounding does not reach
 _NEGLIGIBLE = 1e-4  # of the likeliest pair's probability
 
 
@@ -68,6 +69,15 @@ def described(encoder: PlaceEncoder, keyframes: Keyframes, known: Table, camera:
     new = torch.cat([describe(encoder, keyframes_at(keyframes, *part), camera).descriptors for part in parts])
     descriptors = known["descriptors"].index_put((item, row), new.to(known["descriptors"]))
     return Table({"frame": table["frame"], "descriptors": descriptors}, known.mask | missing)
+
+
+def redescribed(encoder: PlaceEncoder, keyframes: Keyframes, known: Table, camera: Camera, items: Tensor) -> Table:
+    """As `described`, for a state that other weights may have made. One keyframe of each item tells."""
+    known = described(encoder, keyframes, known, camera, items)
+    is_probe = known.mask & (known.mask.cumsum(1) == 1)
+    again = described(encoder, keyframes, known.keep(~is_probe), camera, items)
+    differs = ((again["descriptors"] - known["descriptors"]).norm(dim=3) > _SAME_WEIGHTS).any((1, 2))
+    return described(encoder, keyframes, known.keep(~differs[:, None]), camera, items)
 
 
 def by_channel(descriptors: Tensor, stored: Table) -> Mapping[str, Tensor]:

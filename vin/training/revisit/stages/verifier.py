@@ -101,6 +101,6 @@ class VerifierStage(Stage):
     def losses(self, memory: Memory, feed: Feed, step: int) -> dict[str, Tensor]:
         with torch.autocast(feed.device.type, enabled=False):
             logit = closer_of(memory).verifier(Evidence._make(self.evidence.unbind(1)))
-            # A true pose far outside the conditions must not pull them about.
+            # An alignment far outside the conditions must not pull them about, whatever its label.
             errors = binary_cross_entropy_with_logits(8 * (logit / 8).tanh(), self.right, reduction="sum")
         return {"verification": errors / max(len(logit), 1)}
