@@ -3,6 +3,7 @@ experiment: revisit
 
 memory:
   class_path: vin.memory.LearnedMemory
+  encoder_from: learned-laser  # so that stored states stay readable
   init_args:
     features: 1
     samples: 2

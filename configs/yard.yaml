@@ -3,6 +3,7 @@ experiment: revisit
 
 memory:
   class_path: vin.memory.LearnedMemory
+  encoder_from: learned-yard  # 40 numbers that code the labels in every stored state; null learns them anew
   init_args:
     cell_size: 0.06
     features: 4
@@ -33,7 +34,7 @@ warm_up:
         batch_size: 2
         questions: 64
         ranges: {frames: 72, steps_per_lap: [40, 64], exact_odometry_share: 1.0, exact_depth_share: 0.75}
-    optimizer: {lr: 0.04, rates: {"encoder.*": 2, <<: *networks}}
+    optimizer: {lr: 0.04, rates: *networks}
   decoder:
     steps: 1500
     batches: 10
@@ -55,7 +56,7 @@ warm_up:
     optimizer: {lr: 0.04, weight_decay: 0.02, rates: *networks}
   odometry:  # the first guess at its noise matters most at the start of a walk, and with noisy depth
     kind: walks
-    steps: 30
+    steps: 24
     parts: [tracker.log_walk]
     loss: {pose_weight: 10}
     data:
@@ -68,12 +69,12 @@ warm_up:
 data:
   yard:
     world: yard
-    batch_size: 6
-    questions: 24
+    batch_size: 4
+    questions: 32
     earliest: 0.6
     ranges:
-      frames: 169
-      steps_per_lap: [90, 150]
+      frames: 133
+      steps_per_lap: [70, 110]
       exact_odometry_share: 0.1
       exact_depth_share: 0.3
       push_share: 0.15
@@ -81,12 +82,13 @@ data:
     validation: {noise: 8}
     validation_worlds: 2
 
-# The large networks have had many steps by now, and the small heads that weigh matches and writes have had few.
+rivals: [map]
+
 optimizer:
   muon: true
-  lr: 0.001
-  rates: {"tracker.*": 30, "writer.*": 10, "closer.*": 0.2, "*bias": 0.2, "*.net.out.*": 0.3}
+  lr: 0.0005
+  rates: {"tracker.*": 10, "writer.*": 10, "closer.*": 0.4, "*bias": 0.2, "*.net.out.*": 0.3}
 
 trainer:
-  max_steps: 20
+  max_steps: 8
   validations: 1

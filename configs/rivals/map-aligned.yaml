@@ -2,6 +2,7 @@
 # erase, and with no head that mends depth.
 base: yard
 
+memory.encoder_from: map-aligned
 memory.init_args.constant_heads: [match, edge, write, erase]
 memory.init_args.surface_widths: []
 warm_up.surface: null

@@ -85,3 +85,18 @@ def test_the_match_head_is_trained_alone_and_gets_better(tmp_path):
     *found, true = ((path[:, :-5].inverse() @ path[:, 5:]).t for path in (*paths, walk.world_from_camera))
     before, after = ((steps - true).norm(dim=-1).median() for steps in found)
     assert after < 0.9 * before
+
+
+@pytest.mark.parametrize("features", [4, 3])
+def test_an_earlier_encoder_is_kept_where_it_fits(project, features):
+    memory = {"class_path": "vin.memory.LearnedMemory", "encoder_from": "learned-yard"}
+    memory["init_args"] = {"features": features, "decoder_widths": [8], "trust_poses": True}
+    assert main(["train", "--config", "tiny.yaml", "--memory", json.dumps(memory), "--trainer.max_steps", "1"]) == 0
+    first = load_memory("runs/tiny").encoder.net.weight
+    assert main(["train", "--resume", "runs/tiny", "--trainer.max_steps", "2"]) == 0
+    second = load_memory("runs/tiny").encoder.net.weight
+    assert (
+        torch.equal(first, second)
+        == torch.equal(second, load_memory("learned-yard").encoder.net.weight)
+        == (features == 4)
+    )

@@ -15,7 +15,7 @@ from vin.data.episode import Episode
 from vin.data.worlds.walks import check_rays
 from vin.errors import InputError
 from vin.exams.revisit.evaluation import check_fit
-from vin.memory import Memory
+from vin.memory import LearnedMemory, Memory
 from vin.memory.building import adapted, check_rebuilds, construct, from_config
 from vin.memory.classes import find_class
 from vin.memory.loading import FORMAT, VERSION, describe, open_memory, save_memory
@@ -45,6 +45,8 @@ class RevisitExperiment(Experiment):
     def __init__(self, data: RevisitData, memory: Memory | None = None) -> None:
         settings, example = data.settings, data.example(next(iter(data.samplers))).episode
         memory = build_memory(settings, example) if memory is None else memory
+        if settings.memory.encoder_from:
+            _keep_encoder(memory, settings)
         warm_ups = {name: WarmUp(name, data, memory) for name, x in settings.warm_up.items() if x is not None}
         super().__init__(memory.train(), settings, [warm_up.phase for warm_up in warm_ups.values()])
         describe(memory)  # what cannot be saved is refused now, and not at the first checkpoint
@@ -143,6 +145,19 @@ def build_memory(settings: RevisitSettings, example: Episode) -> Memory:
         return adapted(start, kind, from_config(wanted.init_args, named=named), wanted.start_from)
     torch.manual_seed(settings.seed)
     return open_memory(wanted.start_from, wanted.init_args, named=named)
+
+
+def _keep_encoder(memory: Memory, settings: RevisitSettings) -> None:
+    """A state's cells hold the features of the encoder that wrote them, which a decoder must know."""
+    earlier = open_memory(str(settings.memory.encoder_from), {}, named=not settings.resume)
+    if not isinstance(earlier, LearnedMemory):
+        raise InputError(f"memory.encoder_from: got a {type(earlier).__name__}; it needs a LearnedMemory")
+    if isinstance(memory, LearnedMemory):
+        ours, theirs = ({name: x.shape for name, x in one.encoder.state_dict().items()} for one in (memory, earlier))
+        if ours == theirs:
+            if not (settings.memory.start_from or settings.checkpoint()):
+                memory.encoder.load_state_dict(earlier.encoder.state_dict())
+            memory.encoder.requires_grad_(False)
 
 
 def _check_asks(source: Worlds | Recordings, episode: Episode, name: str) -> None:

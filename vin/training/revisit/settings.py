@@ -159,11 +159,13 @@ class MemorySettings:
         class_path: A Memory subclass, installed or under the current directory.
         init_args: Its constructor's arguments. With start_from, those that change.
         start_from: Shipped weights, a checkpoint or a run, which gives the class, the arguments and the first weights.
+        encoder_from: A memory whose encoder is taken and frozen, if it fits, so that its states stay readable.
     """
 
     class_path: str | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
     start_from: str | None = None
+    encoder_from: str | None = None
 
 
 @dataclass
