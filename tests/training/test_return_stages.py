@@ -62,8 +62,11 @@ def test_the_places_stage_improves_the_matches_in_other_rooms(tmp_path):
     assert {name.split(".")[1] for name in changed(first, last)} == {"encoder", "matcher", "compatibility"}
 
 
-def test_the_verifier_stage_improves_the_verdicts_in_other_rooms(tmp_path):
-    first, last = warmed_up(tmp_path, verifier={"steps": 40, "batches": 2})
+def test_the_verifier_stage_mends_a_verifier_that_accepts_too_little(tmp_path, monkeypatch):
+    monkeypatch.setattr("vin.modules.verifier._LEAST_ALIKE", 0.99)
+    monkeypatch.setattr("vin.modules.verifier._MOST_CONFLICT", 0.001)
+    monkeypatch.setattr("vin.modules.verifier._LEAST_HELD", 0.9)
+    first, last = warmed_up(tmp_path, verifier={"steps": 60, "batches": 2})
     assert changed(first, last) == set(first.closer.verifier.state_dict(prefix="closer.verifier."))
     with torch.no_grad():
         evidence, errors = attempts(first, walks(4))
@@ -71,7 +74,7 @@ def test_the_verifier_stage_improves_the_verdicts_in_other_rooms(tmp_path):
         before, after = (
             (x.closer.verifier(evidence).sigmoid() - 1.0 * is_right).square().mean() for x in (first, last)
         )
-    assert 0 < is_right.sum() < len(errors) and after < before
+    assert 0 < is_right.sum() < len(errors) and after < 0.5 * before
 
 
 def test_a_short_run_on_the_look_ahead_loss_improves_a_tracking_memory(tmp_path):

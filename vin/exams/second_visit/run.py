@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
@@ -155,7 +156,8 @@ def run(settings: SecondVisitSettings, report: Report) -> None:
     device, frames, told = choose_device(settings.device), settings.frames, not settings.unaided
     methods = load_methods(settings.memory, not settings.no_controls, device, settings.seed)
     pairs = [recorded_pair(settings)] if settings.data else generated_pairs(settings.worlds, settings.seed)
-    pairs = [Pair(*(x and _sensed(x, settings, device) for x in (p.first, p.second, p.other))) for p in pairs]
+    sensed = partial(_sensed, settings=settings, device=device)
+    pairs = [Pair(sensed(x.first), sensed(x.second), None if x.other is None else sensed(x.other)) for x in pairs]
     for method in methods:
         try:
             check_fit(method.memory, pairs[0].first[:, :1], device)
@@ -165,13 +167,14 @@ def run(settings: SecondVisitSettings, report: Report) -> None:
     rows, tries = [], -(-settings.tries // len(pairs))
     with progress_bar("Visiting", len(methods) * len(pairs)) as advance:
         for method in methods:
-            memory, returns, strays, seconds = method.memory, [], [], []
+            memory, returns, strays, seconds = method.memory, list[Trial](), list[Trial](), []
             for pair in pairs:
                 first = visit_first(memory, pair.first)
                 seconds.append(first.seconds)
-                for walk, count, trials in ((pair.second, settings.starts, returns), (pair.other, tries, strays)):
-                    for start in starts(walk, frames, count) if walk is not None else ():
-                        trials.append(visit_again(memory, first, walk, start, frames, told))
+                again = partial(visit_again, memory, first, frames=frames, told=told)
+                returns += [again(pair.second, start) for start in starts(pair.second, frames, settings.starts)]
+                if pair.other is not None:
+                    strays += [again(pair.other, start) for start in starts(pair.other, frames, tries)]
                 advance(1)
             rows.append(_row(method, returns, strays, fmean(seconds)))
     report.finish(rows, title=" and then ".join(settings.data) if settings.data else f"{len(pairs)} generated rooms")

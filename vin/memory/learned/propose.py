@@ -171,6 +171,6 @@ def _matches(
     padded = []
     for values, blank in zip(matches, (0, 0, 0, 1), strict=True):
         table = values.new_full((*found.mask.shape, _MATCHES, *values.shape[2:]), blank)
-        table[*pairs, : values.shape[1]] = values
+        table[pairs[0], pairs[1], : values.shape[1]] = values
         padded.append(table.flatten(1, 2))
     return Matches(*padded)

@@ -15,7 +15,7 @@ from vin.memory.learned.encode import home_matrix
 from vin.memory.learned.state import Committed
 from vin.memory.learned.track import Track
 from vin.memory.records import Frames
-from vin.memory.state import Contents, MemoryState
+from vin.memory.state import MemoryState
 from vin.modules.table import Table, align
 
 
@@ -53,7 +53,7 @@ def find_origin(frames: Frames, state: MemoryState, home: Tensor) -> Tensor:
     return first.to(origin).where(begins[:, None], origin)
 
 
-def visit_contents(state: MemoryState, origin: Tensor) -> Contents:
+def visit_contents(state: MemoryState, origin: Tensor) -> dict[str, Tensor]:
     """What a state keeps of all this: nothing, during the first visit."""
     return {"resumed_at": resumed_at(state), "origin": origin} if "origin" in state.contents else {}
 
