@@ -86,3 +86,14 @@ def test_found_depth_is_scored_where_the_sensor_measured(script):
     depth, confidence = torch.tensor([[1.0, 1.05, 1.2, 1, 9]]), torch.tensor([[0.9, 0.5, 0.7, 0.1, 1]])
     shares = script("found_depth").score(depth, confidence, torch.tensor([[1.0, 1, 1, 1, 0]]))
     assert shares == pytest.approx({"sure": 3 / 4, "right_if_sure": 2 / 3, "right": 3 / 4})
+
+
+def test_launches_and_waits_are_told_apart(script):
+    values = torch.ones(4, 4)
+    launches, waits = script("launches").count(lambda: (float((values[1:].T + 1).sum()), values.tolist()))
+    assert (launches.total(), waits.total()) == (3, 2)
+
+
+def test_a_tracked_pass_stays_under_its_ceilings(script):
+    launches, waits = script("launches").count(script("launches").tracked_pass())
+    assert launches.total() < 52_000 and waits.total() < 360

@@ -56,8 +56,8 @@ def thin_out(wanted: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
     """Indices ``[..., M]`` of the true entries of ``wanted``, evenly thinned to ``limit``, and their mask."""
     total = wanted.cumsum(-1)
     count = total[..., -1:]
-    most = max(int(count.max()), 1)
-    slot = torch.arange(most if limit is None else min(most, limit), device=wanted.device)
+    most = max(int(count.max()), 1) if limit is None else min(limit, wanted.shape[-1])  # a limit spares the wait
+    slot = torch.arange(most, device=wanted.device)
     rank = slot.expand(*wanted.shape[:-1], -1) if limit is None else slot * count.clamp_min(limit) // limit
     return torch.searchsorted(total, rank + 1).clamp_max(wanted.shape[-1] - 1), slot < count
 

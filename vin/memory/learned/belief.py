@@ -36,11 +36,11 @@ class Belief(NamedTuple):
     warp: Tensor  # [B], its relative error beyond that and its scale
     log_scale_spread: Tensor  # [B], of a frame's depth scale, over the first guess at it
     conflict: Tensor  # [B], of the committed frame with the map before it
-    doubt: Tensor  # [B], the variance of the current place's position against the first
+    doubt: Tensor  # [B, 5], of the map here against the first frame; see `doubt`
 
     @classmethod
     def empty(cls, like: Tensor) -> Belief:
-        shapes = (), (6, 6), (6, 13), (3, 2, 3, 3), (6, 12), (3,), (6,), (6,), *[()] * 7
+        shapes = (), (6, 6), (6, 13), (3, 2, 3, 3), (6, 12), (3,), (6,), (6,), *[()] * 6, (5,)
         return cls(*(like.new_zeros(len(like), *shape) for shape in shapes))
 
     def to(self, dtype: torch.dtype) -> Belief:

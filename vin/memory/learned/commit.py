@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from vin.geometry import PinholeCamera, PoseTW, rigid
+from vin.memory.learned.atlas import LONGEST_EDGE
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.depth import commit_depth
-from vin.memory.learned.graph import link_step, position_variance
+from vin.memory.learned.doubt import add_doubt
+from vin.memory.learned.graph import link_step
 from vin.memory.learned.grids import size_of
 from vin.memory.learned.holes import sweep_holes
 from vin.memory.learned.propose import OldMap, Visit
@@ -57,21 +59,22 @@ def commit(memory: LearnedMemory, before: Committed, chunk: Chunk, track: Track,
     if moved.any():
         axes = constant(observable(chunk.camera), belief.steps)
         atlas = link_step(atlas, before.atlas.current, moved, lost, poses[:, -1], belief, axes, memory.step_edge)
-        atlas = atlas if memory.trust_poses else atlas.surveyed()
+        atlas = atlas if memory.trust_poses else atlas.followed(before.atlas.current)
 
     correction, suspicion = before.correction, before.suspicion * ~lost[:, None]
     if not memory.trust_poses:
         old = OldMap(atlas, measured_cells(cells, memory.measured_at), before.keyframes, before.descriptors, suspicion)
         visit = Visit(chunk.warped(belief.warp), rows, poses, belief)
         closed, suspicion = memory.closer(old, visit, memory.tracker.matcher)
+        joined = torch.zeros_like(atlas.places.mask)
         if closed is not None:
+            joined = closed.near(LONGEST_EDGE + memory.place_spacing) & ~atlas.near(memory.local_radius)
             bent = PoseTW(closed.places["anchor"]) @ PoseTW(atlas.places["anchor"]).inverse()
             cells, atlas, poses = move(cells, bent), closed, bent.take(closed.current[:, None]) @ poses
         found, odometry = (x[:, -1].matrix().double() for x in (poses, PoseTW(rows["odometry"])))
         correction = rigid.as_rigid(found @ rigid.invert(odometry)).to(poses.dtype)
-        belief = belief._replace(
-            covariance=belief.covariance * ~lost[:, None, None], doubt=position_variance(atlas, belief.drifts())
-        )
+        belief = belief._replace(covariance=belief.covariance * ~lost[:, None, None])
+        atlas, belief = add_doubt(atlas, belief, poses.t[:, -1], joined)
 
     near = atlas.near(memory.local_radius)
     local = cells.mask & near.gather(1, cells["owner"])

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vin.geometry import PoseTW, rigid
 from vin.geometry.pose_graph import optimise_pose_graph
-from vin.memory.learned.associate import LEVER
 from vin.memory.learned.atlas import NO_INFORMATION, UNCONNECTED, Atlas
 from vin.memory.learned.belief import Belief, both_blocks
 from vin.modules.constants import constant
@@ -40,16 +39,6 @@ def link_step(
     information = information.where(~lost[:, None, None], NO_INFORMATION * torch.eye(6, device=pose.device))
     motion = atlas.map_from_place(previous).inverse() @ here
     return atlas.link(previous, motion, information, items & ~atlas.joins(previous).any(1))
-
-
-@torch.no_grad()
-def position_variance(atlas: Atlas, drifts: Tensor) -> Tensor:
-    """``[B]``, of the current place against the first, along the surest way. Poses that do not drift add none."""
-    information = atlas.edges["information"].double()
-    eye = torch.eye(6, dtype=information.dtype, device=information.device)
-    variances = torch.linalg.inv_ex(information + NO_INFORMATION * eye).inverse.diagonal(dim1=2, dim2=3)
-    length = (variances * constant((LEVER**2,) * 3 + (1,) * 3, eye)).sum(-1) * drifts[:, None] + 1e-9
-    return atlas.distances(atlas.current, length)[:, 0].to(atlas.places["reach"])
 
 
 def bend(atlas: Atlas, closed: Atlas, place: Tensor, correction: PoseTW, items: Tensor, radius: float | None) -> Atlas:

@@ -10,7 +10,6 @@ from vin.memory.learned.measure import Measurement
 _FOLLOWS, _UNLIKE = 0.45, 0.3  # scores of a frame that fits the one before, and of one that clearly does not
 _SUDDEN_CONFLICT, _STILL_WORLD = 0.048, 1e-3
 _CALM_TURN, _CALM_SHIFT = 0.25, 0.5  # radians and metres
-_RIGHT = 0.3  # metres, within which a pose counts as right
 
 
 def find_jump(to_map: Measurement, to_previous: Measurement, steps: Tensor | None, frames: Tensor) -> Tensor:
@@ -30,8 +29,3 @@ def find_lookalike(to_map: Measurement, frames: Tensor, belief: Belief) -> Tenso
     before = torch.cat([last, to_map.conflict.where(frames, last)[:, :-1]], 1)
     still = (belief.warp < _STILL_WORLD) & (belief.steps > 8)
     return frames & still[:, None] & (before < _SUDDEN_CONFLICT / 8) & (to_map.sudden > _SUDDEN_CONFLICT)
-
-
-def is_right(variance: Tensor) -> Tensor:
-    """The probability that a position is right, given its total ``variance``."""
-    return -(-(_RIGHT**2) / variance.clamp_min(1e-6)).expm1()

@@ -35,12 +35,12 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.close import Closer
 from vin.memory.learned.commit import commit
 from vin.memory.learned.depth import Depths, keyframe_depths
+from vin.memory.learned.doubt import is_right
 from vin.memory.learned.encode import Encoding, find_home, finds_depth, home_matrix
 from vin.memory.learned.export import MapPoints, Trajectory, cell_points, keyframe_points, trajectory
 from vin.memory.learned.handover import take_over
 from vin.memory.learned.keyframes import Keyframes
 from vin.memory.learned.latent_read import LatentReader
-from vin.memory.learned.lost import is_right
 from vin.memory.learned.read import Reader
 from vin.memory.learned.recognise import redescribed
 from vin.memory.learned.resume import begun, find_origin, resumed, resumed_at, visit_contents
@@ -197,9 +197,15 @@ class LearnedMemory(Memory):
                 rows = schedule.chunk(index)
                 commits = index < schedule.chunks - 1
                 chunk = Chunk.of(rows, state.camera, self.measured_at)
-                track = self._track(committed, chunk, rows, frames, commits, visit)
+                track = self._track(committed, chunk, rows, frames, commits, index == 0)
+                if "resumed_at" in state.contents and not self.trust_poses and rows.rows and frames.mask.shape[1]:
+                    track = begun(track, rows, committed, visit)
                 rows = track.rows
-                tracked.append(torch.cat([is_right(committed.belief.doubt)[:, None], rows["tracked"]], 1))
+                tracked.append(
+                    torch.cat(
+                        [is_right(committed.atlas, committed.belief, committed.pose.t[:, None]), rows["tracked"]], 1
+                    )
+                )
                 reported.append(PoseTW.cat([committed.reported[:, None], PoseTW(rows["reported"])], 1))
                 if index in asked:
                     shown, seen = (committed, rows) if self.trust_poses else as_read(committed, rows)
@@ -299,7 +305,7 @@ class LearnedMemory(Memory):
         return replace(committed, cells=self.writer.adopt(committed.cells)), pending
 
     def _track(
-        self, committed: Committed, chunk: Chunk, rows: Table, frames: Frames, commits: bool, visit: Tensor
+        self, committed: Committed, chunk: Chunk, rows: Table, frames: Frames, commits: bool, continues: bool
     ) -> Track:
         if frames.mask.shape[1] == 0 or rows.rows == 0:
             return Track.as_given(rows, committed.belief)
@@ -307,6 +313,5 @@ class LearnedMemory(Memory):
         rows = rows.update(pose=carried, reported=carried)
         if self.trust_poses:
             return Track.as_given(rows, committed.belief)
-        track: Track = self.tracker(committed, chunk, rows, frames.has_odometry, commits)
-        begins = (visit > 0) & (rows["frame"][:, -1] == visit) & rows.mask[:, -1]
-        return begun(track, rows, committed.belief, begins) if begins.any() else track
+        track: Track = self.tracker(committed, chunk, rows, frames.has_odometry, commits, continues)
+        return track

@@ -58,9 +58,11 @@ def visit_contents(state: MemoryState, origin: Tensor) -> dict[str, Tensor]:
     return {"resumed_at": resumed_at(state), "origin": origin} if "origin" in state.contents else {}
 
 
-def begun(track: Track, rows: Table, belief: Belief, items: Tensor) -> Track:
-    """``track``, but for ``items`` ``[B]`` whose ``rows`` hold a new visit's first frame, which is lost."""
-    rows = rows.update(tracked=torch.zeros_like(rows["tracked"]))
+def begun(track: Track, rows: Table, committed: Committed, visit: Tensor) -> Track:
+    """``track``, but for items whose ``rows`` end in frame ``visit`` ``[B]``, a new visit's first, which is lost."""
+    items, belief = (visit > 0) & (rows["frame"][:, -1] == visit) & rows.mask[:, -1], committed.belief
+    carried = (committed.correction[:, None] @ PoseTW(rows["odometry"])).tensor()
+    rows = rows.update(pose=carried, reported=carried, tracked=torch.zeros_like(rows["tracked"]))
     return track._replace(
         rows=rows.where(items, track.rows),
         smoothed=PoseTW(rows["pose"]).where(items[:, None], track.smoothed),

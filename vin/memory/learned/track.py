@@ -11,9 +11,10 @@ from torch.nn.functional import pad
 from vin.geometry import PoseTW, rigid
 from vin.memory.learned.belief import DRIFTS, Belief, worth_of_depth
 from vin.memory.learned.chunk import Chunk
+from vin.memory.learned.doubt import is_right
 from vin.memory.learned.drift import weigh_drift
 from vin.memory.learned.estimate import estimate
-from vin.memory.learned.lost import find_jump, find_lookalike, is_right
+from vin.memory.learned.lost import find_jump, find_lookalike
 from vin.memory.learned.measure import Expectation, Measurement, measure_poses
 from vin.memory.learned.prior import Prior, constant_velocity, odometry_prior
 from vin.memory.learned.reference import keyframe_texture
@@ -53,8 +54,14 @@ class Tracker(nn.Module):
         self.settings, self.matcher = settings, Matcher(settings.learns("match"))
         self.log_walk = nn.Parameter(torch.zeros(6))  # corrects the first guess at the odometry's noise on each axis
 
-    def forward(self, committed: Committed, chunk: Chunk, rows: Table, has_odometry: bool, commits: bool) -> Track:
-        """Correct the poses of ``rows``, which are the odometry's, carried on from the committed frame."""
+    def forward(
+        self, committed: Committed, chunk: Chunk, rows: Table, has_odometry: bool, commits: bool, continues: bool
+    ) -> Track:
+        """Correct the poses of ``rows``, which are the odometry's, carried on from the committed frame.
+
+        Args:
+            continues: Some of them may have come in an earlier call.
+        """
         belief, dtype = committed.belief.to(torch.float64), rows["pose"].dtype
         frames, axes = rows.mask & (belief.steps > 0)[:, None], constant(observable(chunk.camera), belief.steps)
         start, smooth = committed.pose[:, None], self.settings.momentum or not has_odometry
@@ -69,7 +76,7 @@ class Tracker(nn.Module):
             if is_followed
             else None
         )
-        rows = self._measured(committed, chunk, rows, _expectation(prior, of_steps, path[:, 0], belief))
+        rows = self._measured(committed, chunk, rows, _expectation(prior, of_steps, path[:, 0], belief), continues)
         to_map = Measurement.of(rows["to_map"] * frames[..., None])
 
         seeing = frames & ((chunk.nearest > 0).to(dtype).mean(-1) > 0.1)
@@ -87,8 +94,7 @@ class Tracker(nn.Module):
             return rigid.retract(prior.poses, ((prior.on_poses + prior.on_fits[:, 1:]) @ errors[..., None])[..., 0])
 
         causal = rigid.as_rigid(corrected(found.errors)).to(dtype).where(frames & ~held, carried)
-        unsure = found.covariances.detach()[..., 3:, 3:].diagonal(dim1=2, dim2=3).sum(-1)
-        tracked = (is_right(belief.doubt[:, None] + unsure * belief.drifts()[:, None]) * ~lost).to(dtype)
+        tracked = is_right(committed.atlas, belief, causal.t, found.covariances) * ~lost
         reported = raw.where(belief.is_on_trial()[:, None] & frames, causal)
         rows = rows.update(pose=causal.tensor(), reported=reported.tensor(), tracked=tracked)
         if not commits:
@@ -112,10 +118,12 @@ class Tracker(nn.Module):
         belief = belief._replace(covariance=belief.covariance + left[..., None] * left[:, None])
         return Track(rows, carried.where(holds, smoothed), lost[:, -1], belief.to(dtype))
 
-    def _measured(self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation) -> Table:
+    def _measured(
+        self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation, continues: bool
+    ) -> Table:
         """``rows``, with those that have not yet been measured against the map measured."""
-        is_done = rows["to_map"].any(2) | ~rows.mask
-        done, settings = int(is_done.all(0).cumprod(0).sum()), self.settings
+        done = int((rows["to_map"].any(2) | ~rows.mask).all(0).cumprod(0).sum()) if continues else 0
+        settings = self.settings
         if done == rows.rows:
             return rows
         fresh, chunk = rows.map(lambda x: x[:, done:]), chunk[:, done:].warped(committed.belief.warp)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from vin.geometry import PoseTW, rigid
-from vin.memory.learned.atlas import NO_INFORMATION, Atlas
+from vin.memory.learned.atlas import NO_INFORMATION
 from vin.memory.learned.belief import DRIFTS, FIRST_SPREADS, HOLDS, Belief
 from vin.memory.learned.encode import untracked
-from vin.memory.learned.graph import position_variance
 from vin.memory.learned.recognise import no_descriptors
 from vin.memory.state import Contents
 from vin.modules.cells import move
@@ -33,7 +32,6 @@ def upgrade_poses(contents: Contents) -> Contents:
     carry, motion = rigid.adjoint(camera.matrix()), camera.inverse() @ _whole(edges["motion"]) @ camera
     edges = edges.update(motion=motion.tensor(), information=carry.mT @ information @ carry)
     places = Table({"anchor": (anchors @ camera).tensor(), "reach": places["reach"]}, places.mask)
-    atlas = Atlas(places, edges, old["place"])
 
     belief = Belief.empty(steps)
     drift = (steps > 1) * (1 - old.get("exact", 0 * steps))
@@ -43,13 +41,12 @@ def upgrade_poses(contents: Contents) -> Contents:
         verdict=torch.where(drift >= 1, DRIFTS, HOLDS) * steps.clamp_max(1),
         warp=old.get("warp", belief.warp),
         log_scale_spread=old.get("wobble", belief.log_scale_spread),
-        doubt=position_variance(atlas, drift > 0),
     )
     columns = {name: x for name, x in pending.columns.items() if name != "scale"}
     return {name: x for name, x in old.items() if name not in _OLD_BELIEF} | {
         **belief._asdict(),
         **{name: _whole(old[name]).tensor() for name in ("home", "correction")},
-        "places": atlas.places,
+        "places": places.update(doubt=belief.doubt[:, None].expand(-1, places.rows, -1).clone()),
         "edges": edges,
         "descriptors": no_descriptors(keyframes),
         "cells": move(old["cells"], anchors),
