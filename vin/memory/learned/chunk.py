@@ -15,6 +15,7 @@ from vin.modules.surface import median, pixel_angle
 from vin.modules.table import Table, take_rows
 
 _SCALARS = 9
+_STEEP = 3.0  # pixel widths of depth, from one pixel to the next
 _IS_LENGTH = (1, 1, 1, 1, 0, 1, 1, 1, 0, 1, 1, 1)  # of the first numbers of a packed pixel
 
 
@@ -36,6 +37,16 @@ class Pixels(NamedTuple):
     def of(cls, packed: Tensor) -> Pixels:
         scalars, *vectors = packed.split([_SCALARS, 3, 3, packed.shape[-1] - _SCALARS - 6], -1)
         return cls(*scalars.unbind(-1), *vectors)
+
+    @torch.no_grad()
+    def has_normal(self) -> Tensor:
+        """Whether the depth was measured, and no neighbour's differs much.
+
+        At an outline and at the horizon the normal may be made up. It then moves with the camera, and holds it still.
+        """
+        around = torch.stack([self.to_left, self.nearest, self.to_right])
+        step = (self.depth - around).masked_fill_(around == 0, 0).abs_().amax(0).sub_(self.noise, alpha=4)
+        return (self.nearest > 0) & (step < _STEEP * self.footprint)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +103,13 @@ class Chunk:
         return Pixels.of(take_rows(self.packed.flatten(0, 1), index.flatten(0, 1)).view(*index.shape, -1))
 
     def surfaces(self) -> Tensor:
-        """Each pixel's point, normal, noise and whether its depth was measured, ``[B, L, H * W, 8]``."""
+        """Each pixel's point, normal, noise and whether it can be aligned, ``[B, L, H * W, 8]``."""
         seen = self.pixels()
-        return torch.cat([seen.point, seen.normal, torch.stack([seen.noise, seen.nearest.sign()], -1)], -1)
+        return torch.cat([seen.point, seen.normal, torch.stack([seen.noise, self.is_alignable(seen)], -1)], -1)
+
+    def is_alignable(self, seen: Pixels) -> Tensor:
+        """Of some of these frames' pixels. A single row has too few to spare any that were measured."""
+        return seen.has_normal() if self.camera.height > 1 else seen.nearest > 0
 
     def image(self, frame: int) -> Pixels:
         """One frame's pixels, ``[B, H, W]``."""

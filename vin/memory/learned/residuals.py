@@ -162,6 +162,7 @@ class Matcher(nn.Module):
     def forward(self, cells: Shortlist, found: Correspondences, chunk: Chunk) -> Sums:
         matches = self.plain(cells, found, chunk)
         weight = self.weigh(matches)
+        weight = weight * found.seen.has_normal() if chunk.camera.height > 1 else weight
         disagreement = (found.normal - found.seen.normal).detach().mT
         products = _held_products(matches.rows, weight, found.position.detach().mT, disagreement)
         return Sums(products, matches.share.sum(-1), found.valid.sum(-1))

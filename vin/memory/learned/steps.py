@@ -134,7 +134,7 @@ def _measure_batch(
 
 def _as_reference(chunk: Chunk, levels: tuple[Level, ...]) -> Tensor:
     """Frames as the next ones are aligned with them, packed ``[B, L, .]``."""
-    pixel, exists = thin_out(chunk.nearest > 0, _SURFACE_POINTS)
+    pixel, exists = thin_out(chunk.is_alignable(chunk.pixels()), _SURFACE_POINTS)
     seen = chunk.pixels(pixel)
     variance = seen.noise.square() + (_DEPTH_ERROR * seen.depth).square()
     surface = torch.cat([seen.point.mT, seen.normal.mT, torch.stack([variance, exists], -2)], -2) * exists[:, :, None]

@@ -11,6 +11,7 @@ from torch.nn.functional import adaptive_max_pool2d, pad
 from vin.geometry import Camera, PinholeCamera
 from vin.memory.learned.grids import at_most, resize_depth, size_of, strided
 from vin.memory.learned.keyframes import cameras_of
+from vin.modules.constants import constant
 from vin.modules.filters import box, resize
 from vin.modules.table import Table
 
@@ -20,6 +21,7 @@ _NOISE, _NOISE_PER_BEND = (0.003, 0.025), 6.0  # the least and most; and by the 
 _FAINT = 0.6  # of the noise: the slope that it could make alone
 _WINDOW = 5  # pixels, over which detail is taken
 _DEPTH_EDGE = 0.015  # of the depth
+_GRAZING = 0.06  # of the depth, from one pixel to the next
 
 
 class Level(NamedTuple):
@@ -75,10 +77,15 @@ def textured_points(level: Level) -> Tensor:
     index = adaptive_max_pool2d(strength, at_most(size_of(detail), _POINTS), return_indices=True)[1].flatten(2)
     total, known = box(torch.cat([inverse, inverse.sign()], 1), _WINDOW).chunk(2, 1)
     around = total / known.clamp_min(1e-3)
+    nearby = index[:, :, None] + constant((-1, 1, -inverse.shape[3], inverse.shape[3]), index)[:, None]
+    neighbours = inverse.flatten(2).gather(2, nearby.flatten(2).clamp(0, inverse.shape[2:].numel() - 1))
     detail, strength, inverse, around = (x.flatten(2).gather(2, index) for x in (detail, strength, inverse, around))
     inverse, width, k = inverse.clamp_min(1e-3), level.camera.width, level.camera.intrinsics[..., None]
     x, y = (index % width - k[:, :, 0, 2]) / k[:, :, 0, 0], (index // width - k[:, :, 1, 2]) / k[:, :, 1, 1]
     # Detail beside an outline moves with the nearer surface. On a plane, inverse depth is its own mean.
     beside, faint = (around / inverse - 1).relu() / _DEPTH_EDGE, _FAINT * level.noise[..., None]
     weight = strength / (strength + faint.square()) / (1 + beside.square())
+    # A pixel that spans a long stretch of its surface aliases the pattern there, which then seems to stand still.
+    slope = (neighbours.unflatten(2, (2, 2, -1)) / inverse[:, :, None, None] - 1).abs().amin(3).amax(2)
+    weight = weight / (1 + (slope / _GRAZING) ** 4)
     return torch.stack([x / inverse, y / inverse, 1 / inverse, detail, weight], 2)
