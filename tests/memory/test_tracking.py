@@ -114,7 +114,17 @@ def test_tracking_is_never_clearly_worse_than_its_odometry(seed):
     ours, theirs = (
         error(poses, truth).square().mean().sqrt() for poses in (track(frames).poses, frames.odom_from_camera)
     )
-    assert ours < 1.25 * theirs + 0.05
+    assert ours < 1.1 * theirs + 0.01
+
+
+@pytest.mark.parametrize(
+    ("seed", "roll", "turn", "shift"), [(0, 0, 0.002, 0.01), (1, 1, 0.006, 0.01), (2, -2, 0.006, 0.002)]
+)
+def test_textured_ground_reduces_drift_at_any_roll(seed, roll, turn, shift):
+    truth = open_ground((0, 0, roll), seed=seed)
+    frames = drifted(truth, turn, shift, seed)
+    ours, theirs = (error(poses, truth).square().mean() for poses in (track(frames).poses, frames.odom_from_camera))
+    assert ours < theirs
 
 
 def test_drift_in_tilt_is_corrected():
@@ -178,6 +188,24 @@ def test_no_odometry_is_needed_and_any_split_agrees(name):
     rest = memory(frames[:, 5:], state=memory.observe(None, frames[:, :5]))
     assert error(whole.poses.to(torch.float32), truth).max() < 0.1 and whole.tracked.min() > 0.5
     torch.testing.assert_close(rest.poses.tensor(), whole.poses[:, 5:].tensor(), atol=1e-5, rtol=0)
+
+
+def test_one_bad_frame_is_no_kidnap():
+    truth = room(count=28, camera=PinholeCamera.from_fov(1.2, 32, 24))
+    truth = truth[:, torch.arange(28) // 4]
+    is_bad = (torch.arange(28) == 11)[None, :, None, None]
+    noise = torch.rand(truth.appearance.shape, generator=torch.Generator().manual_seed(0))
+    frames = truth.replace(
+        depth=truth.depth.where(~is_bad, 0.3), appearance=noise.where(is_bad[..., None], truth.appearance)
+    )
+    assert (track(frames).tracked[0] < 0.5).nonzero().flatten().tolist() == [11]
+
+
+def test_doubt_grows_along_what_the_frames_do_not_hold():
+    truth = corridor(count=40)
+    step = track(truth.replace(odom_from_camera=None))
+    is_off = error(step.poses, truth) > 0.3
+    assert is_off.sum() > 20 and (step.tracked[0, is_off] < 0.5).float().mean() > 0.8 and step.tracked[0, 0] > 0.9
 
 
 def test_trusted_poses_need_an_odometry():

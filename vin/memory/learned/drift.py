@@ -27,7 +27,7 @@ REACHABLE = 0.48  # metres, by which good poses may be off at times; tracking ca
 # Radians and metres by which good poses may be off: against an ideal sensor, and against one whose errors are smooth.
 _IDEAL, _REAL = (0.0013,) * 3 + (0.004,) * 3, (0.08,) * 3 + (0.028,) * 3
 _SMOOTH = 0.003  # the warp that is half way between the two
-_OF_FITS = 8.0  # times the variance that a fit claims
+_OF_FITS = 0.5, 8.0  # likewise, times the variance that a fit claims
 _FORGIVEN = 0.4  # of the correction, at each commit on trial; else the tracker's own drift would add up to a verdict
 _ONCE_PASSED = 2.0  # times the tolerance, since nothing is forgiven then
 _STRIDE = 0.2  # metres; a longer step counts as several
@@ -44,6 +44,7 @@ def weigh_drift(
         path: ``[B, 1 + L, 4, 4]``, where the odometry leads from the committed pose.
         found: ``[B, 4, 4]``, where tracking puts the last frame.
         raw: Where the odometry puts it, with no correction at all.
+        unsure: The covariance of the committed pose.
     """
     travel = rigid.invert(path[:, :1]) @ path
     given = rigid.retract(path[:, :1], belief.offset[:, None]) @ travel[:, 1:]
@@ -54,15 +55,10 @@ def weigh_drift(
     back = rigid.invert(travel[:, 1:]) @ travel[:, :-1]
     change = misfit - (rigid.adjoint(back) @ before)[..., 0]
 
-    # The tolerance levels off, so that a blurred map cannot excuse the drift that blurred it.
-    warp = belief.warp.square()[:, None]
-    ideal, real = constant((_IDEAL, _REAL), warp).square()
-    share, held = warp / (warp + _SMOOTH**2) / worth_of_depth(belief.scale_spread())[:, None].sqrt(), belief.holds()
-    strides = (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
-    share = (share * (strides * torch.where(held, _ONCE_PASSED, 1)[:, None]).square())[..., None]
+    held, strides = belief.holds(), (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
     # On trial the map was written where the tracker thought best, however unsure it was.
     covariance = covariance + (unsure * ~held[:, None, None])[:, None]
-    tolerance = covariance * (0.5 + _OF_FITS * share[..., None]) + ideal.addcmul(real, share).diag_embed()
+    tolerance = _tolerance(belief, covariance, strides * torch.where(held, _ONCE_PASSED, 1)[:, None])
     motions = torch.stack([misfit, change, rigid.to_vector(travel[:, 1:])], -1)
     size, jitter, moved = (motions * torch.linalg.solve_ex(tolerance, motions).result).sum(-2).unbind(-1)
     scores = ((size / (jitter + 1)).sqrt() - 1).clamp_max(_MOST_SCORE)
@@ -78,3 +74,14 @@ def weigh_drift(
     forgiven = offset * (verdict == HOLDS).to(offset).add(verdict == 0, alpha=_FORGIVEN)[:, None]
     misfit = misfit[:, -1].addcmul(forgiven, ~held[:, None]) * ~passes[:, None]
     return belief._replace(verdict=verdict, evidence=evidence * ~passes, offset=offset - forgiven, misfit=misfit)
+
+
+def _tolerance(belief: Belief, covariance: Tensor, leeway: Tensor) -> Tensor:
+    """The covariance ``[B, L, 6, 6]`` of good poses' misfit, with ``leeway`` ``[B, L]`` times a real sensor's part.
+
+    That part levels off as the warp grows, so that a blurred map cannot excuse the drift that blurred it.
+    """
+    warp = belief.warp.square()
+    share = warp / (warp + _SMOOTH**2) / worth_of_depth(belief.scale_spread()).sqrt()
+    share, (ideal, real) = (share[:, None] * leeway.square())[..., None], constant((_IDEAL, _REAL), warp).square()
+    return covariance * (_OF_FITS[0] + _OF_FITS[1] * share[..., None]) + ideal.addcmul(real, share).diag_embed()

@@ -81,7 +81,7 @@ class Expectation(NamedTuple):
     covariance: Tensor  # [B, L, 6, 6]
     scale_spread: Tensor  # [B, L]
     slips: Tensor  # [B, L, 2, 6], a unit turn about the walk's usual axis, and the travel since the last commit
-    step: Tensor | None = None  # [B, L, 4, 4], from the frame before
+    step: Tensor | None = None  # [B, L, 4, 4], from the frame before; only to tell what is `sudden`
 
 
 def search_map(reference: Reference, chunk: Chunk, levels: tuple[Level, ...], expected: Expectation) -> Fit:
@@ -135,6 +135,7 @@ def measure_poses(
 @torch.no_grad()
 def _sudden(found: Correspondences, chunk: Chunk, expected: Expectation) -> Tensor:
     """The conflict with cells that were in view a frame before. What comes into view may have changed long ago."""
-    assert expected.step is not None
+    if expected.step is None:
+        return torch.zeros_like(expected.scale_spread)
     before = found.position @ expected.step[..., :3, :3].mT + expected.step[..., None, :3, 3]
     return found.conflict(fall(before, chunk.camera).inside)

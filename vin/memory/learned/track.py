@@ -14,7 +14,7 @@ from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.doubt import is_right
 from vin.memory.learned.drift import weigh_drift
 from vin.memory.learned.estimate import estimate
-from vin.memory.learned.lost import find_jump, find_lookalike
+from vin.memory.learned.lost import find_jump, find_lookalike, stays_lost
 from vin.memory.learned.measure import Expectation, Measurement, measure_poses
 from vin.memory.learned.prior import Prior, constant_velocity, odometry_prior
 from vin.memory.learned.reference import keyframe_texture
@@ -23,7 +23,7 @@ from vin.memory.learned.revise import Tracked, revise
 from vin.memory.learned.settings import TrackSettings
 from vin.memory.learned.state import Committed
 from vin.memory.learned.steps import are_measured
-from vin.memory.learned.texture import pyramid
+from vin.memory.learned.texture import has_brightness, pyramid
 from vin.modules.cells import measured_cells
 from vin.modules.constants import constant
 from vin.modules.table import Table
@@ -83,7 +83,7 @@ class Tracker(nn.Module):
         lost = find_jump(to_map, to_previous, prior.reported if has_odometry else None, seeing)
         if self.settings.steady_look:
             lost = lost | find_lookalike(to_map, frames, belief)
-        lost = lost.cumsum(1) > 0
+        lost = stays_lost(lost, to_map, has_brightness(rows, self.settings.is_colour))
         kept = ~lost[..., None, None]
         of_poses = to_map.about(prior.poses) * kept
         found = estimate(prior, of_poses, of_steps, momentum)
@@ -127,6 +127,7 @@ class Tracker(nn.Module):
         if done == rows.rows:
             return rows
         fresh, chunk = rows.map(lambda x: x[:, done:]), chunk[:, done:].warped(committed.belief.warp)
+        expected = expected if settings.steady_look else expected._replace(step=None)
         expected = Expectation(*(x[:, done:].to(rows["pose"]) for x in expected if x is not None))
         near, levels = committed.atlas.near(settings.local_radius), pyramid(fresh, chunk.camera, settings.is_colour)
         cells = measured_cells(committed.cells.keep(near.gather(1, committed.cells["owner"])), settings.measured_at)
