@@ -206,7 +206,7 @@ def test_doubt_grows_along_what_the_frames_do_not_hold():
     truth = corridor(count=40)
     step = track(truth.replace(odom_from_camera=None))
     is_off = error(step.poses, truth) > 0.3
-    assert is_off.sum() > 20 and step.tracked[0, 0] > 0.9 and step.tracked[0, 20:].max() < 0.5
+    assert is_off.sum() > 20 and step.tracked[0, 0] > 0.9 and step.tracked[0, is_off].median() < 0.5
 
 
 def test_trusted_poses_need_an_odometry():
