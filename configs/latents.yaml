@@ -15,8 +15,8 @@ loss:
 
 warm_up:
   latents:
-    steps: 1500
-    batches: 100
+    steps: 1000
+    batches: 80
     views: 4
 
 data:

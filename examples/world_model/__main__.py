@@ -30,7 +30,7 @@ AT_ONCE = 4  # walks
 NUMBERS = {  # the default, the least, and the meaning
     "size": (48, 16, f"pixels along a frame's side, a multiple of {4 * PATCH}"),
     "lap": (100, 24, "real frames"),
-    "frames": (100, 2, "generated frames"),
+    "frames": (100, 4, "generated frames"),
     "walks": (40, 1, "to train on; half of them drift"),
     "walk_frames": (40, 1, "frames after the lap of each, which are trained on"),
     "steps": (1200, 1, "of training, for each memory"),

@@ -12,7 +12,7 @@ from vin.exams.revisit.picture_marks import psnr
 from vin.modules.lpips import Lpips
 
 EVERY = 4  # frames, from one that is marked to the next; the last is marked
-TILE, MARGIN = 144, 20  # pixels of the animation
+TILE, MARGIN = 96, 20  # pixels of the animation, which shows every second frame
 
 Marks = dict[str, Tensor]  # [worlds, marked frames]
 
@@ -57,7 +57,7 @@ def animation(rollouts: dict[str, dict[str, Tensor]]) -> bytes:
     columns, font, frames = next(iter(rollouts.values())), ImageFont.load_default(13), []
     length, _, side, _ = next(iter(columns.values())).shape
     side *= max(TILE // side, 1)
-    for time in range(length):
+    for time in range((length - 1) % 2, length, 2):
         frame = Image.new("RGB", (len(columns) * (side + 2), len(rollouts) * (side + MARGIN) + MARGIN), "white")
         pen = ImageDraw.Draw(frame)
         pen.text((frame.width - 4, 3), f"frame {time + 1}", "black", font, "ra")
@@ -68,7 +68,7 @@ def animation(rollouts: dict[str, dict[str, Tensor]]) -> bytes:
                 tile = Image.fromarray((255 * picture[time]).round().byte().permute(1, 2, 0).cpu().numpy())
                 frame.paste(tile.resize((side, side), Image.Resampling.NEAREST), (column * (side + 2), top))
                 pen.text((column * (side + 2) + side // 2, frame.height - MARGIN + 3), name, "black", font, "ma")
-        frames.append(frame.quantize(255, dither=Image.Dither.NONE))
-    file, durations = io.BytesIO(), [100] * (length - 1) + [1500]
+        frames.append(frame.quantize(128, dither=Image.Dither.NONE))
+    file, durations = io.BytesIO(), [160] * (len(frames) - 1) + [1500]
     frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
     return file.getvalue()
