@@ -39,10 +39,18 @@ warm_up:
     steps: 12000
     batches: 250
     views: 8
-    aligned: [hand_held, real, recall, recall_no_depth]
+    aligned: &aligned [hand_held, real, recall, recall_no_depth]
     optimizer:
       lr: 0.008
-      rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.retriever.*": 0.03}
+      rates: &rates {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.retriever.*": 0.03}
+  whole_views:  # new reads, each seen about once, undo what the blender has learned by heart
+    kind: blender
+    steps: 1400
+    batches: 150
+    views: 3
+    side: 64
+    aligned: *aligned
+    optimizer: {lr: 0.004, rates: *rates}
 
 data:
   rooms:  # exact poses and depth, with an exposure that wanders

@@ -20,7 +20,7 @@ from vin.memory.learned.warp import centres
 from vin.modules.filters import resize, sample
 from vin.training.revisit.stages.base import Feed, Stage
 
-_SIDE, _SPOT = 32, 8  # pixels of the working grid; many small windows teach more than a few whole views
+_SPOT = 8  # pixels of the working grid, to within which a window is centred
 _ON_GRID = ("cues", "shared", "visible", "fused", "learned", "relit", "spread")
 _OF_VIEW = ("log_gain", "retrieval", "retrieved", "kriged")
 _ALIGNED, _WINDOW, _DAMPING = 0.75, 48, 2e-5  # the share of a view's misalignment that is undone, over so many pixels
@@ -34,12 +34,12 @@ class Reads:
     truth: Tensor
     revisit: Tensor
 
-    def window(self, weight_of_revisit: float) -> Reads:
+    def window(self, longest: int, weight_of_revisit: float) -> Reads:
         """A random part of one of the views, which is likelier the more its pixels weigh."""
         grid, picture = size_of(self.drawn["visible"]), size_of(self.truth)
         stride = picture[0] // grid[0]
         is_aligned = picture == (stride * grid[0], stride * grid[1])
-        sides = [min(n, _SIDE) if is_aligned else n for n in grid]
+        sides = [min(n, longest) if is_aligned else n for n in grid]
         coarse = resize(self.revisit[:, ::stride, ::stride].float(), strided(grid, _SPOT), "area")
         spot = (1 + (weight_of_revisit - 1) * coarse).flatten().multinomial(1)
         row, *centre = map(int, torch.unravel_index(spot, coarse.shape))
@@ -70,6 +70,7 @@ class BlenderStage(Stage):
     Args:
         batches: The batches of walks whose reads are kept.
         views: Windows of those reads in a step.
+        side: Of a window, in pixels of the working grid. At first, many small ones teach more than a few whole views.
         aligned: The sources whose poses are off by a pixel or so. No read can foresee that, and a blur would pay, so
             their true pictures are moved onto the untrained blender's.
     """
@@ -78,10 +79,11 @@ class BlenderStage(Stage):
     needs: ClassVar = {"trust_poses": True}
     batches: int = 100
     views: int = 8
+    side: int = 32
     aligned: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self.require_counts("steps", "batches", "views")
+        self.require_counts("steps", "batches", "views", "side")
 
     def check(self, memory: Memory) -> None:
         blender_of(memory)
@@ -101,7 +103,7 @@ class BlenderStage(Stage):
         assert isinstance(memory, LearnedMemory)
         source = feed.choose(list(self.reads))
         batches = (self.reads[source][n] for n in torch.randint(len(self.reads[source]), (self.views,)))
-        windows = [reads.window(feed.objective.settings.revisit_weight) for reads in batches]
+        windows = [reads.window(self.side, feed.objective.settings.revisit_weight) for reads in batches]
         drawn = {name: torch.stack([x.drawn[name] for x in windows]) for name in windows[0].drawn}
         drawn = {name: x.float() if x.is_floating_point() else x for name, x in drawn.items()}
         truth, revisit = torch.stack([x.truth for x in windows]).float(), torch.stack([x.revisit for x in windows])
