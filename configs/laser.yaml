@@ -19,7 +19,7 @@ memory:
 warm_up:
   cells:  # what the cells store and how they are splatted
     kind: walks
-    steps: 50
+    steps: 150
     parts: [encoder.*, writer.*, reader.fused.*]
     init_args: &cells {trust_poses: true, chunk: 8, keyframe_spacing: 32, blender_widths: []}
     data:
@@ -29,8 +29,8 @@ warm_up:
         ranges: {frames: 65, step: [0.5, 1.0], pose_error: [0, 0.025], exact_odometry_share: 1.0}
     optimizer: {lr: 0.04, rates: &networks {"*bias": 0.2, "*.net.out.*": 0.3}}
   decoder:
-    steps: 1600
-    batches: 16
+    steps: 3000
+    batches: 32
     views: 32
     init_args: *cells
     data: &mapped
@@ -44,8 +44,8 @@ warm_up:
         ranges: {frames: 520, pose_error: [0.005, 0.035], exact_odometry_share: 1.0}
     optimizer: {lr: 0.035, weight_decay: 0.02, rates: *networks}
   ranges:
-    steps: 3000
-    batches: 14
+    steps: 6000
+    batches: 20
     views: 48
     columns: 32
     init_args: {chunk: 8, keyframe_spacing: 8}
@@ -53,7 +53,7 @@ warm_up:
     optimizer: {lr: 0.02, weight_decay: 0.02, rates: {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2}}
   match:
     steps: 2000
-    batches: 10
+    batches: 14
     views: 64
     data:
       coarse: {batch_size: 4, questions: 1, ranges: {frames: 160, exact_odometry_share: 1.0}}
@@ -83,5 +83,5 @@ optimizer:
   rates: {"tracker.log_walk": 200, "tracker.*": 4, "writer.*": 10, "closer.*": 0.4, "*bias": 0.2, "*.out.*": 0.3}
 
 trainer:
-  max_steps: 12
+  max_steps: 40
   validations: 1

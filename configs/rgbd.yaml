@@ -7,11 +7,20 @@ memory:
   class_path: vin.memory.LearnedMemory
   init_args:
     blender_widths: [16, 48, 96]
+    views: 8
 
 loss:
   sharp: true
 
 warm_up:
+  match:
+    steps: 1000
+    batches: 40
+    views: 24
+    optimizer: {muon: false, lr: 0.02, weight_decay: 0.0, clip: 1.0, rates: {"*": 1}}
+    data:
+      hand_held: {share: 2, questions: 1, ranges: {frames: 64, pose_error: [0.0, 0.002], monocular_share: 0.0}}
+      rooms: {share: 1, questions: 1, ranges: {frames: 64, exact_depth_share: 0.3}}
   places:
     steps: 2200
     batches: 160
@@ -36,8 +45,8 @@ warm_up:
       real: {share: 1.4, questions: 1, frames: 80, out_and_back: 0.4, augment: {zoom: 1.3, exact_odometry_share: 0.5}}
       memory_maze: {share: 0.2, questions: 1, frames: 80}
   blender:
-    steps: 12000
-    batches: 250
+    steps: 8000
+    batches: 280
     views: 8
     aligned: &aligned [hand_held, real, recall, recall_no_depth]
     optimizer:
@@ -45,8 +54,8 @@ warm_up:
       rates: &rates {"*.each.*": 0.15, "*.overall.*": 0.15, "*bias": 0.2, "reader.retriever.*": 0.03}
   whole_views:  # new reads, each seen about once, undo what the blender has learned by heart
     kind: blender
-    steps: 1400
-    batches: 150
+    steps: 3200
+    batches: 280
     views: 3
     side: 64
     aligned: *aligned
@@ -129,6 +138,7 @@ data:
     stride: [1, 2]
     out_and_back: 0.0
     size: [64, 64]
+    fixed_exposure: true
     validation_share: 0
     validation_recordings: 0
     augment: {reverse: 0.0, zoom: 1.0, scale: 1.0, colour: 0.0, exact_odometry_share: 1.0, depth_noise: [0, 0]}

@@ -5,6 +5,7 @@ from vin.cli import main
 from vin.data.worlds import RoomRanges, training_rooms
 from vin.memory import LearnedMemory, load_memory
 from vin.training.revisit.picture_loss import picture_terms
+from vin.training.revisit.settings import Source
 
 RANGES = {"frames": 16, "width": 20, "height": 16, "hand_held_share": 1.0, "exact_odometry_share": 1.0}
 
@@ -58,10 +59,12 @@ def test_a_memory_without_a_blender_has_no_warm_up(tmp_path, capsys):
 def test_a_wrong_exposure_costs_less_than_other_errors_of_its_size():
     truth, weight = torch.full((1, 3, 8, 8), 0.5), torch.ones(1, 8, 8)
     stripes = 0.1 * (-1.0) ** torch.arange(8)
-    brighter, striped = (picture_terms(truth + x, truth, weight, 0)["appearance"] for x in (0.1, stripes))
+    brighter, striped = (picture_terms(truth + x, truth, weight, Source())["appearance"] for x in (0.1, stripes))
     torch.testing.assert_close(
         torch.stack([brighter, striped]), torch.tensor([0.1 * 0.2**0.5, 0.1]) * 1.5**0.5, atol=1e-3, rtol=0
     )
+    fixed = picture_terms(truth + 0.1, truth, weight, Source(fixed_exposure=True))["appearance"]
+    torch.testing.assert_close(fixed, striped, atol=1e-3, rtol=0)
 
 
 def test_unseen_ground_takes_no_gradient_from_the_revisit_pixels():
@@ -70,5 +73,5 @@ def test_unseen_ground_takes_no_gradient_from_the_revisit_pixels():
     for unseen in (0.01, 0.3):
         stripes = torch.where(weight > 1, 0.01, unseen) * (-1.0) ** torch.arange(8)
         answer = (truth + stripes).requires_grad_()
-        gradients += torch.autograd.grad(picture_terms(answer, truth, weight, 0)["appearance"], answer)
+        gradients += torch.autograd.grad(picture_terms(answer, truth, weight, Source())["appearance"], answer)
     torch.testing.assert_close(gradients[0][..., :4], gradients[1][..., :4])

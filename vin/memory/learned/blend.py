@@ -17,6 +17,7 @@ _FIRST_ERROR = 0.02
 _FIRST_HEED = 0.05  # of the encoder's features, which mean nothing until it has been trained
 _SIDES, _REACH = ((0, 1), (0, -1), (1, 0), (-1, 0)), 3  # pixels, of the taps of the last filter
 _TAPS = 2 * len(_SIDES) + 1
+_VIGNETTE, _LAMP = 0.05, 0.7  # the usual corrections to log brightness: without a lamp, and for its strength
 _SHADING = 3  # pixels of the working grid, over which shading changes
 
 
@@ -58,7 +59,9 @@ class PictureBlender(nn.Module):
             share = weight.detach().mean((3, 4), keepdim=True)
             vote = ((share + 1e-4).log() + 4 * vote.mean((3, 4), keepdim=True)).softmax(1)
             exposure = (log_gain - (vote * log_gain).sum(1, keepdim=True)) * (1 - undone)
-            gain = (exposure + 0.4 * brightness + pad(drawn["relit"], (0, 0, 0, 0, 0, 0, 0, 1))).clamp(-2, 2).exp()
+            # Under a fixed light there is little to correct, and what was learned of lamps must not be applied.
+            brightness = brightness * (_VIGNETTE + _LAMP * drawn["lamp"].clamp_max(0.5))[:, None, None, None, None]
+            gain = (exposure + brightness + pad(drawn["relit"], (0, 0, 0, 0, 0, 0, 0, 1))).clamp(-2, 2).exp()
             # Shading is best averaged over many candidates, and detail taken from few.
             broad = ((weight + 1e-8).log() + 4 * shading).softmax(1) - weight
             broad = (broad * gain * torch.cat([resize(pictures, grid), fused[:, None]], 1)).sum(1)

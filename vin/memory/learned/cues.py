@@ -98,7 +98,8 @@ def describe(warps: Warps, fused: Tensor, coverage: Tensor, light: Light, is_col
     ]
     shared += [x.expand_as(coverage) for x in (pixel_centres[1], radius, (weight * measured).sum(1))]
     shared.append(whole[..., None, None].expand(-1, -1, *size))
-    return {"cues": cues, "shared": torch.cat(shared, 1), "log_gain": log_gain, "relit": relit, "spread": spread[:, 0]}
+    of_light = {"log_gain": log_gain, "relit": relit, "lamp": light.lamp}
+    return {"cues": cues, "shared": torch.cat(shared, 1), "spread": spread[:, 0]} | of_light
 
 
 def _steps(images: Tensor) -> list[Tensor]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from vin.geometry import Camera, PinholeCamera
 from vin.memory.learned.associate import Correspondences, Shortlist, dot
+from vin.memory.learned.planes import planes
 
 EVIDENCE = (2, 3, 3)  # second moments of (facing, log brightness, 1): within frames, and of the frames' means
 _DARK = 0.02
@@ -52,16 +52,6 @@ def turned_towards(depth: Tensor, cameras: Camera, axis: Tensor) -> Tensor:
     """How much more squarely the surfaces of ``depth`` ``[N, K, h, w]`` face ``axis`` ``[N, K, 3]`` than their own."""
     if not isinstance(cameras, PinholeCamera):
         return torch.zeros_like(depth)
-    inverse = pad(depth.sign() / depth.where(depth > 0, 1), (1, 1, 1, 1), value=-1e3)
-    # Inverse depth is linear on a plane. Of a pixel's two slopes, the gentler one does not cross an outline.
-    across, down = inverse[..., 1:-1, :].diff(dim=3), inverse[..., 1:-1].diff(dim=2)
-    across, down = (
-        a.where(a.abs() < b.abs(), b)
-        for a, b in ((across[..., 1:], across[..., :-1]), (down[:, :, 1:], down[:, :, :-1]))
-    )
-    k = cameras.intrinsics[..., None, None]
-    column, row = (torch.arange(n, dtype=depth.dtype, device=depth.device) for n in (cameras.width, cameras.height))
-    ahead = inverse[..., 1:-1, 1:-1] - across * (column - k[:, :, 0, 2]) - down * (row[:, None] - k[:, :, 1, 2])
-    normal = torch.stack([across * k[:, :, 0, 0], down * k[:, :, 1, 1], ahead], 2)
-    facing = (axis[:, :, None] @ normal.flatten(3)).view_as(depth).relu() - ahead.relu()
+    normal = planes(depth.sign() / depth.where(depth > 0, 1), cameras)
+    facing = (axis[:, :, None] @ normal.flatten(3)).view_as(depth).relu() - normal[:, :, 2].relu()
     return facing * depth.sign() * (normal.square().sum(2) + 1e-12).rsqrt()

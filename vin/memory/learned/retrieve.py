@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vin.geometry import Camera, PoseTW, TargetCurrentFrame
+from vin.geometry import Camera, PinholeCamera, PoseTW, TargetCurrentFrame
 from vin.geometry.z_buffer import find_pixels
 from vin.memory.learned.change import freshness
 from vin.memory.learned.grids import at_most, size_of
 from vin.memory.learned.keyframes import cameras_of
+from vin.memory.learned.planes import planes
 from vin.modules.causal_history import causal_history_mask, history_from_trajectory
 from vin.modules.constants import constant
 from vin.modules.filters import resize
@@ -19,9 +20,11 @@ from vin.modules.table import Table
 
 _FIRST_WEIGHTS = (0.5, 2.5, 1.0, 1.0)  # of the cues: overlap, closeness, direction and distance
 CUES, _HISTORY, _WIDTH = len(_FIRST_WEIGHTS), 3, 16
-_PROBES = 48  # points of a view, by which keyframes are chosen
-_HIDDEN = 0.25  # of the depth, at which a keyframe half sees a point behind what it measured
+_PROBES = 128  # points of a view, by which keyframes are chosen
+_HIDDEN = 0.15  # of the depth, at which a keyframe half sees a point behind what it measured
 _SAME_VIEW = 0.004  # radians
+_LEAST_DETAIL = 0.003  # of a keyframe's pixels to one of the view's, however aslant it sees a surface
+_DECAY = 0.2  # the power of a point's support by which its error falls
 
 
 class Retrieved(NamedTuple):
@@ -93,12 +96,14 @@ class Retriever(nn.Module):
             inverse_depth: ``[B, Q, h, w]``, a first guess at the views'.
         """
         seen, cues = _probe(keyframes, keyframe_from_view, keyframe_camera, inverse_depth, camera)
-        logit = self.compatibility({"view": ()}, {"view": cues.flatten(0, 1)}).evidence["view"].view_as(known)
+        of_a_point = cues.flatten(0, 1) * constant((0, 1, 1, 1), cues)  # overlap is counted point by point
+        logit = self.compatibility({"view": ()}, {"view": of_a_point}).evidence["view"].view_as(known)
         worth = seen * (known * logit.to(seen).exp())[..., None]
-        # Each point gains by the log of its support, so a poor view of what nothing else shows beats one more good one.
+        # By the fall in error, a poor view of what nothing else shows beats one more good view of the rest.
         support, rows, gains = self.compatibility.none_logit.exp().expand_as(worth[:, :, :1]), [], []
         for _ in range(count):
-            gain, best = (worth / support).log1p_().sum(3).max(2, keepdim=True)
+            fall = (worth / support).log1p_().mul_(-_DECAY).expm1_() @ -(support**-_DECAY).mT
+            gain, best = fall[..., 0].max(2, keepdim=True)
             at = best[..., None].expand_as(support)
             support = support + worth.gather(2, at)
             worth.scatter_(2, at, 0)
@@ -127,6 +132,12 @@ def _probe(
     )
     behind = (1 - measured * inverse / ratio.clamp_min(1e-3)).clamp_min_(0).mul_(measured.sign() / _HIDDEN)
     seen = freshness(stale).mul_(inside).div_(behind.square_().square_().add_(1))
+    if isinstance(camera, PinholeCamera):
+        # The determinant of the plane's homography: the keyframe's pixels to one of the view's, and negative behind it.
+        height, width = size_of(inverse_depth)
+        plane = resize(planes(inverse_depth, camera.resized(width, height)), size).flatten(3)
+        detail = ((shift[..., None, :] @ rotation)[..., 0, :] @ plane).add_(1).div_(ratio.clamp_min(1e-3).pow_(3))
+        seen = seen.mul_(detail.clamp_(_LEAST_DETAIL, 1).sqrt_())
 
     total = seen.sum(3).add_(1e-6)
     parallax = shift.norm(dim=-1) * (seen * inverse).sum(3) / total

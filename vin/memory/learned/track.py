@@ -112,11 +112,11 @@ class Tracker(nn.Module):
                 committed.belief.covariance.double(),
             )
             belief = belief.decided(lost[:, -1])
-        smoothed, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
+        poses, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
         # A pose that is left as it was given keeps its misfit.
         left = belief.misfit * holds
         belief = belief._replace(covariance=belief.covariance + left[..., None] * left[:, None])
-        return Track(rows, carried.where(holds, smoothed), lost[:, -1], belief.to(dtype))
+        return Track(rows, carried.where(holds, poses), lost[:, -1], belief.to(dtype))
 
     def _measured(
         self, committed: Committed, chunk: Chunk, rows: Table, expected: Expectation, continues: bool

@@ -50,5 +50,5 @@ class Objective:
         if weights.sharp and self.kind == "rgb":
             weight = torch.where(revisit, weights.revisit_weight, 1.0)
             answer, truth, weight = (x.flatten(0, 1) for x in (view.appearance, appearance, weight))
-            terms |= picture_terms(answer, truth, weight, self.sources[source].perceptual_weight)
+            terms |= picture_terms(answer, truth, weight, self.sources[source])
         return terms

@@ -23,6 +23,7 @@ class Source:
         lookahead: The least and most frames that a question looks ahead. By default 1 to a quarter of the walk.
         earliest: The share of a walk that passes before the first question.
         perceptual_weight: On LPIPS, with ``loss.sharp``. It needs the extra of that name.
+        fixed_exposure: The camera's never changes, so ``loss.sharp`` forgives no error in brightness.
         no_depth: Withhold the depth from the memory.
         window: A surface out of sight for this many frames counts as a revisit. By default an eighth of the walk.
     """
@@ -34,6 +35,7 @@ class Source:
     earliest: float = 0.25
     window: int | None = None
     perceptual_weight: float = 0.0
+    fixed_exposure: bool = False
     no_depth: bool = False
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ from vin.training.revisit.stages.base import Feed, Stage
 
 _SPOT = 8  # pixels of the working grid, to within which a window is centred
 _ON_GRID = ("cues", "shared", "visible", "fused", "learned", "relit", "spread")
-_OF_VIEW = ("log_gain", "retrieval", "retrieved", "kriged")
+_OF_VIEW = ("log_gain", "lamp", "retrieval", "retrieved", "kriged")
 _ALIGNED, _WINDOW, _DAMPING = 0.75, 48, 2e-5  # the share of a view's misalignment that is undone, over so many pixels
 
 
