@@ -13,7 +13,7 @@ sources=(--data.memory_maze.path "$maze" --data.real.path "$real")
 
 train() { vin train --out "$runs" --exam false --name "$1" --config "${@:2}"; }
 
-train learned-yard yard
+train learned-yard yard-full
 train learned-laser laser
 train learned-rgbd rgbd "${sources[@]}" --data.recall.path "$steady" --data.recall_no_depth.path "$steady"
 train learned-places places

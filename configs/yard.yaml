@@ -1,4 +1,4 @@
-# The memory for strips of labels, on generated yards. It ships as learned-yard, and `make train` runs it.
+# The memory for strips of labels, on generated yards, in a few minutes. `make train` runs it.
 experiment: revisit
 
 memory:

@@ -1,6 +1,6 @@
-# The rival map-aligned: the recipe of yard.yaml, with trained constants in place of the heads that localise, write and
-# erase, and with no head that mends depth.
-base: yard
+# The rival map-aligned: the recipe of yard-full.yaml, with trained constants in place of the heads that localise, write
+# and erase, and with no head that mends depth.
+base: yard-full
 
 memory.encoder_from: map-aligned
 memory.init_args.constant_heads: [match, edge, write, erase]
