@@ -181,6 +181,7 @@ def test_on_a_gpu_only_the_first_call_waits_and_a_later_mistake_is_refused_by_th
 @pytest.mark.parametrize("name", MEMORIES)
 def test_a_model_in_half_precision_gets_the_same_answers_with_geometry_in_float32(walk, queries, name, dtype):
     memory, frames = MEMORIES[name]().eval(), walk.frames()
+    frames = frames.replace(appearance=frames.appearance.to(dtype).float(), depth=frames.depth.half().float())
     with torch.no_grad():
         needed = memory(frames, queries)
         model = nn.ModuleList([memory, nn.Linear(16, 1)]).to(dtype).to("cpu")

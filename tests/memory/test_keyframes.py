@@ -7,6 +7,7 @@ from torch import nn
 from vin.geometry import PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, load_memory, save_memory
 from vin.memory.learned.light import Light
+from vin.memory.learned.planes import planes
 from vin.modules.surface import estimate_surface
 
 CAMERA = PinholeCamera.from_fov(1.1, 40, 30)
@@ -65,6 +66,22 @@ def test_a_frame_is_its_own_best_context(turn, frame):
     torch.testing.assert_close(context.target_from_frame[:, 0].tensor(), expected.tensor(), atol=1e-4, rtol=0)
     error = (context.warped - film(poses[:, frame, None]).appearance).abs().amax(3)
     assert error[0, 0, 0].max() < 1e-3 and error[context.visible > 0.9].mean() < 0.01
+
+
+def test_the_plane_of_a_pixel_is_its_wall_except_at_the_corner():
+    pose = poses_at(torch.tensor([0.6]))
+    frame = film(pose)
+    depth = frame.depth
+    in_room = pose[:, :, None, None].rotate(planes(1 / depth, frame.camera).movedim(2, -1))
+    walls = pose[:, :, None, None].transform(CAMERA.unproject(depth)).abs().gt(1.999) / 2
+    assert (in_room.abs() - walls).abs().amax(-1).lt(1e-3).float().mean() > 0.9
+
+
+@torch.no_grad()
+def test_the_one_frame_that_shows_a_sliver_is_retrieved_before_more_of_the_rest():
+    poses, memory = poses_at(torch.cat([torch.tensor([-0.95]), 0.2 + 0.02 * torch.arange(12.0)])), memory_of()
+    context = memory.retrieve(memory.observe(None, film(poses)), poses[:, -1].inverse() @ poses_at(torch.zeros(1)), k=3)
+    assert 0 in context.frame
 
 
 @pytest.mark.parametrize("size", [(13, 9), (40, 30), (203, 150)])

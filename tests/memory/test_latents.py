@@ -73,7 +73,7 @@ def test_gradients_reach_the_stored_latents_their_poses_and_the_blender():
 
 @torch.no_grad()
 def test_the_shipped_tracker_serves_latents_by_their_colour():
-    walk = fresh_rooms(1, 0, PictureWalk(24, 32, 32, noise=8), stream="validation")
+    walk = fresh_rooms(1, 0, PictureWalk(40, 64, 64, noise=8), stream="validation")
     latents = torch.einsum("cd,btdhw->btchw", 4 * torch.randn(64, 3), avg_pool2d(walk.appearance[0], 4)[None])
     shipped = load_memory("learned-rgbd")
     memory = shipped.for_latents(64)

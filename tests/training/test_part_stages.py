@@ -78,11 +78,12 @@ def test_the_match_head_is_trained_alone_and_gets_better(tmp_path):
     trained = load_memory(tmp_path / "laser")
     assert {name.partition(".matcher.")[0] for name in changed(start, trained)} == {"tracker"}
 
-    ranges = LaserRanges(frames=40, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
+    ranges = LaserRanges(frames=60, step=(0.2, 0.2), chairs=(12, 12), exact_odometry_share=0)
     walk = floor_plans(3, 1, ranges, stream="validation")
     with torch.no_grad():
         paths = [memory(walk.frames()).poses for memory in (start, trained)]
-    *found, true = ((path[:, :-5].inverse() @ path[:, 5:]).t for path in (*paths, walk.world_from_camera))
+    # The first frames follow the odometry, until that is found to drift.
+    *found, true = ((path[:, 20:-5].inverse() @ path[:, 25:]).t for path in (*paths, walk.world_from_camera))
     before, after = ((steps - true).norm(dim=-1).median() for steps in found)
     assert after < 0.9 * before
 

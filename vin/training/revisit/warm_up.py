@@ -37,7 +37,8 @@ class WarmUp:
             self.data = RevisitData(settings, data)
             self.stage.check(self._variant(memory))
         except InputError as error:
-            raise InputError(f"{self.where}: {str(error).removeprefix(f'{self.where}: ')}") from error
+            cause = str(error).removeprefix(f"{self.where}: ")
+            raise InputError(f"{self.where}: {cause}; `--{self.where} null` drops this stage") from error
         self.phase = Phase(name, self.stage.steps, settings.optimizer, self.stage.parts or self.stage.trains)
         self.seed = step_seed(run.seed, zlib.crc32(name.encode()), 0, stream=3)
 
