@@ -23,10 +23,12 @@ def test_deterministic_sampling_is_grid_sample(mode):
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("size", [(5, 7), (20, 33)])
-def test_resizing_is_interpolation(mode, size):
-    images = torch.rand(2, 3, 12, 16).double()
-    torch.testing.assert_close(resize(images, size, mode), interpolate(images, size, mode=mode, antialias=size[0] < 12))
+@pytest.mark.parametrize("before", [(12, 16), (250, 331)])
+@pytest.mark.parametrize("size", [(7, 9), (20, 33), (413, 500)])
+def test_resizing_is_interpolation(mode, before, size):
+    images = torch.rand(2, 3, *before).double()
+    expected = interpolate(images, size, mode=mode, antialias=size < before)
+    torch.testing.assert_close(resize(images, size, mode), expected)
 
 
 def test_a_linear_ramp_goes_on_to_the_border():

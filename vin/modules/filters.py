@@ -13,6 +13,8 @@ from torch.nn.functional import grid_sample, interpolate
 
 from vin.geometry.solver import full_precision
 
+_LONG, _BLOCK = 200, 64  # pixels: an axis along which most products would be with zeros, and the pieces it is cut into
+
 
 def box(images: Tensor, side: int) -> Tensor:
     """The mean of ``side`` x ``side`` pixels, or of as many as lie inside."""
@@ -61,17 +63,25 @@ def _gathered(images: Tensor, position: Tensor, mode: str) -> Tensor:
 
 def _filtered(images: Tensor, size: tuple[int, ...], make: Callable[[int, int, Any], Tensor], setting: Any) -> Tensor:
     lengths = zip(images.shape[-2:], size, strict=True)
-    down, across = (_matrix(make, *pair, setting, images.dtype, images.device) for pair in lengths)
+    down, across = (_blocks(make, *pair, setting, images.dtype, images.device) for pair in lengths)
     with full_precision(images):
-        return down @ images @ across.T if size[0] < images.shape[-2] else down @ (images @ across.T)
+        for blocks, axis in ((down, -2), (across, -1))[:: 1 if size[0] < images.shape[-2] else -1]:
+            parts = [x @ images[..., span, :] if axis == -2 else images[..., span] @ x.T for x, span in blocks]
+            images = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return images
 
 
 @lru_cache(256)
-def _matrix(
+def _blocks(
     make: Callable[..., Tensor], before: int, after: int, setting: Any, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    with torch.inference_mode(False):  # or it could take no part in later training
-        return make(before, after, setting).to(device, dtype)
+) -> list[tuple[Tensor, slice]]:
+    """The matrix in groups of rows, each with the columns that it uses. A GPU is quicker with one large product."""
+    blocks, groups = [], max(before, after) // _BLOCK if device.type == "cpu" and max(before, after) > _LONG else 1
+    with torch.inference_mode(False):  # or they could take no part in later training
+        for rows in make(before, after, setting).chunk(groups):
+            first, last = rows.any(0).nonzero()[[0, -1], 0].tolist()
+            blocks.append((rows[:, first : last + 1].to(device, dtype).contiguous(), slice(first, last + 1)))
+    return blocks
 
 
 def _band(length: int, _: int, side: int) -> Tensor:
