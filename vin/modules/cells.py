@@ -25,6 +25,7 @@ from vin.geometry import PoseTW
 from vin.modules.directions import direction_harmonics
 from vin.modules.table import Table, flat_rows, take_rows
 
+MANY_CELLS = 16384  # beyond which it pays to copy out those that a step needs
 _MEANS = {
     "position": "precision",
     "normal": "precision",

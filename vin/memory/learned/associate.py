@@ -62,6 +62,14 @@ def thin_out(wanted: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
     return torch.searchsorted(total, rank + 1).clamp_max(wanted.shape[-1] - 1), slot < count
 
 
+@torch.no_grad()
+def within_reach(cells: Table, chunk: Chunk, map_from_camera: PoseTW) -> Tensor:
+    """The cells ``[B, N]`` in a ball that holds all that the frames could shortlist, or put a new cell beside."""
+    centre, ranges = map_from_camera.t[:, -1:], chunk.pixels().point.norm(dim=-1).amax(2)
+    reach = (1.2 * ranges + 2 * _HIDDEN + (map_from_camera.t - centre).norm(dim=-1)) * chunk.mask
+    return (cells["position"] - centre).norm(dim=-1) < reach.amax(1, keepdim=True) + 2 * cells["size"]
+
+
 class Shortlist(NamedTuple):
     """The cells that each frame may see, ``[B, L, M]``."""
 

@@ -24,7 +24,7 @@ from vin.memory.learned.settings import TrackSettings
 from vin.memory.learned.state import Committed
 from vin.memory.learned.steps import are_measured
 from vin.memory.learned.texture import has_brightness, pyramid
-from vin.modules.cells import measured_cells
+from vin.modules.cells import MANY_CELLS, measured_cells
 from vin.modules.constants import constant
 from vin.modules.table import Table
 
@@ -131,6 +131,7 @@ class Tracker(nn.Module):
         expected = Expectation(*(x[:, done:].to(rows["pose"]) for x in expected if x is not None))
         near, levels = committed.atlas.near(settings.local_radius), pyramid(fresh, chunk.camera, settings.is_colour)
         cells = measured_cells(committed.cells.keep(near.gather(1, committed.cells["owner"])), settings.measured_at)
+        cells = cells.compact(settings.matches) if cells.rows > MANY_CELLS else cells
         texture = keyframe_texture(committed, near, expected.pose, chunk, settings.is_colour) if levels else ()
         measured = measure_poses(self.matcher, cells, texture, chunk, levels, expected, settings.matches)
         return rows.update(to_map=torch.cat([rows["to_map"][:, :done], measured * fresh.mask[..., None]], 1))

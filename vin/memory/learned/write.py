@@ -8,7 +8,16 @@ from torch.nn.functional import pad
 
 from vin.geometry import Camera, PoseTW
 from vin.memory.base import select
-from vin.memory.learned.associate import CUES, Correspondences, Shortlist, associate, dot, per_pixel, shortlist
+from vin.memory.learned.associate import (
+    CUES,
+    Correspondences,
+    Shortlist,
+    associate,
+    dot,
+    per_pixel,
+    shortlist,
+    within_reach,
+)
 from vin.memory.learned.atlas import Atlas
 from vin.memory.learned.candidates import tally
 from vin.memory.learned.change import mark_changes
@@ -17,7 +26,7 @@ from vin.memory.learned.keyframes import Keyframes, map_from_keyframes
 from vin.memory.learned.light import weigh_light
 from vin.memory.learned.selection import add_keyframes
 from vin.memory.learned.settings import WriteSettings
-from vin.modules.cells import add_rows, merge, view_harmonics, worth
+from vin.modules.cells import MANY_CELLS, add_rows, merge, view_harmonics, worth
 from vin.modules.head import Head
 from vin.modules.surface import pixel_angle
 from vin.modules.table import Table, take_rows
@@ -63,6 +72,16 @@ class Writer(nn.Module):
         # Only a blender of pictures makes up for the frames that are left out.
         if self.settings.blender_widths and self.settings.channels and chunk.depth.shape[2] > _FEW_POINTS:
             chunk, map_from_camera = _spaced(chunk, map_from_camera)
+        local = local & within_reach(cells, chunk, map_from_camera)
+        if cells.rows <= MANY_CELLS:
+            return self._fuse(cells, local, chunk, map_from_camera, owner)
+        active = cells.keep(local).compact(1)
+        active, light = self._fuse(active, active.mask, chunk, map_from_camera, owner)
+        return cells.keep(~local).compact().append(active), light
+
+    def _fuse(
+        self, cells: Table, local: Tensor, chunk: Chunk, map_from_camera: PoseTW, owner: Tensor
+    ) -> tuple[Table, Tensor | float]:
         listed = shortlist(cells.keep(local), chunk, map_from_camera)
         found = associate(listed, chunk, map_from_camera)
         cells = self._refine(cells, listed, found, map_from_camera, chunk.camera.height == 1)
