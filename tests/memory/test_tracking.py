@@ -164,6 +164,18 @@ def test_poses_that_a_slip_interrupts_are_corrected_once():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(("world", "closes"), [(0, True), (2, False)])
+@torch.no_grad()
+def test_a_network_s_depth_and_a_closure_leave_good_poses_as_they_are(world, closes):
+    loop = PictureWalk(90, 48, 48, path="loop", steps_per_lap=70, monocular=True)
+    walk = fresh_rooms(1, 0, loop, stream="validation", first=world)
+    memory = load_memory("learned-rgbd", local_radius=3.0)
+    state = memory.observe(None, walk.frames())
+    assert not closes or state.contents["edges"].mask.sum() >= state.contents["places"].mask.sum()
+    path = memory.trajectory(state)
+    assert (path.pose.t - walk.world_from_camera.take(path.frame.clamp_min(0)).t)[path.mask].abs().max() < 1e-3
+
+
 def test_a_walk_that_ends_before_the_verdict_is_kept_at_its_odometry():
     truth = open_ground(count=12)
     memory = load_memory("learned-rgbd")

@@ -73,6 +73,12 @@ class Atlas:
         edges = self.edges.keep(~(self.joins(other) & items[:, None]))
         return replace(self, edges=edges.append(Table(columns, items).map(lambda x: x[:, None])).compact(1))
 
+    def at_rest(self, items: Tensor) -> Atlas:
+        """With the edges of ``items`` ``[B]`` as their places lie, so that the next closure does not undo a move."""
+        first, second = (self.map_from_place(end) for end in self.edges["ends"].unbind(-1))
+        motion = (first.inverse() @ second).tensor().where(items[:, None, None], self.edges["motion"])
+        return replace(self, edges=self.edges.update(motion=motion))
+
     def graph(self) -> Edges:
         return Edges(self.edges["ends"], self.edges["motion"], self.edges["information"], self.edges.mask)
 

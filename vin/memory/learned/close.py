@@ -28,7 +28,7 @@ from vin.modules.soft_matches import Matches, SoftMatcher
 from vin.modules.two_view_gauge import TwoViewGauge
 from vin.modules.verifier import Evidence, Verifier
 
-_LIKELY, _SURE = 0.5, 0.9  # for a closure that the pose graph can still reject, and for one that joins two maps
+_LIKELY, _SURE = 0.5, 0.9  # for a closure, and for one that joins two maps or overrules good odometry
 
 
 class Tried(NamedTuple):
@@ -39,6 +39,10 @@ class Tried(NamedTuple):
     believed: Tensor  # the frame's pose before
     fit: Alignment
     evidence: Evidence
+
+    def is_far(self) -> Tensor:
+        """Whether each asks for more than good poses are ever off by."""
+        return extent(rigid.between(self.believed, self.fit.pose)) >= REACHABLE
 
 
 class Closer(nn.Module):
@@ -61,7 +65,8 @@ class Closer(nn.Module):
         own = tried.item == torch.arange(len(visit.rows.mask), device=logit.device)[:, None]
         suspicion = suspect(old.suspicion, logit.where(own & joins, -torch.inf), *poses)
         probability = (logit + joins * corroboration(old.suspicion[tried.item], *poses)).sigmoid()
-        accepted = own & (probability > torch.where(joins, _SURE, _LIKELY))
+        overrules = tried.is_far() & visit.belief.holds()[tried.item]
+        accepted = own & (probability > torch.where(joins | overrules, _SURE, _LIKELY))
         if not accepted.any():
             return None, suspicion
         best, items = logit.where(accepted, -torch.inf).argmax(1), accepted.any(1)
@@ -77,8 +82,7 @@ class Closer(nn.Module):
         correction = rigid.as_pose(fit.pose @ rigid.invert(believed))
         here, place = atlas.map_from_place(atlas.current), fit.place.where(items, atlas.current)
         # Poses that have not drifted so far are joined as they lie, unless the closure asks for much.
-        is_far = extent(rigid.between(believed, fit.pose)) >= REACHABLE
-        correction = correction.where(belief.drifts() | is_far | (evidence.adrift > 0))
+        correction = correction.where(belief.drifts() | tried.is_far()[best] | (evidence.adrift > 0))
         to_camera = rigid.adjoint((rigid.invert(believed) @ here.matrix()).detach())
         information = to_camera.mT @ fit.information.detach() @ to_camera
         cues = torch.stack([evidence.overlap, evidence.conflict, evidence.held, probability], 1)

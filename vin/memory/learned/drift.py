@@ -68,7 +68,8 @@ def weigh_drift(
     evidence = sums[:, -1] - sums.amin(1).clamp_max(0) * held
 
     offset, corrected = rigid.between(found, torch.stack([given[:, -1], raw]))
-    is_far = (extent(corrected) > 2 * REACHABLE) & ~held  # as after a closure
+    # As after a closure. A network's depth misleads the tracker by more, and `_tolerance` grows alike.
+    is_far = (extent(corrected) * worth_of_depth(belief.scale_spread()) ** 0.25 > 2 * REACHABLE) & ~held
     passes = (evidence < -DECISIVE) & ~is_far
     verdict = belief.verdict.masked_fill((evidence > DECISIVE) | is_far, DRIFTS).masked_fill(passes, HOLDS)
     forgiven = offset * (verdict == HOLDS).to(offset).add(verdict == 0, alpha=_FORGIVEN)[:, None]

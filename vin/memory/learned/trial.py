@@ -26,7 +26,7 @@ def on_the_odometry(committed: Committed, items: Tensor) -> Committed:
     return replace(
         committed,
         cells=move(committed.cells, motions),
-        atlas=atlas,
+        atlas=atlas.at_rest(items),
         pose=committed.odometry.where(items, committed.pose),
         correction=committed.correction.where(~items),
         keyframes=replace(committed.keyframes, table=table),
