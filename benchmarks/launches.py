@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import vin
 from vin.data.worlds import YardWalk, fresh_yards
-from vin.exams.report import print_table
+from vin.exams.report import Report
 from vin.memory import load_memory
 
 _FREE = {"empty", "empty_like", "new_empty", "_unsafe_view"}
@@ -75,12 +75,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", default="learned-yard")
     parser.add_argument("--files", type=int, default=12, help="how many of the costliest are listed (12)")
+    parser.add_argument("--out", default="results/launches")
     options = parser.parse_args(argv)
+    report = Report(options.out, vars(options))
     launches, waits = count(tracked_pass(options.memory))
     files = dict.fromkeys(name for counts in (launches, waits) for name, _ in counts.most_common(options.files))
     rows = [{"file": name, "launches": launches[name], "waits": waits[name]} for name in files]
     rows.append({"file": "all", "launches": launches.total(), "waits": waits.total()})
-    print_table(rows, title="Two yards of 96 frames")
+    report.finish(rows, title="Two yards of 96 frames")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A memory beside Open3D on one RGB-D recording, on one thread, in processor time.
+"""A memory beside Open3D on one RGB-D walk, on one thread, in processor time.
 
     python benchmarks/open3d_peer.py --data walk.npz --parts trusted read tracked no_odometry --out results/open3d
 
@@ -28,6 +28,7 @@ from torch import Tensor
 
 from vin.data import Episode, ReadOptions, open_recording
 from vin.data.drift import add_drift
+from vin.data.worlds import PictureWalk, fresh_rooms
 from vin.exams.report import Report
 from vin.exams.revisit import path_error
 from vin.exams.revisit.methods import parse_spec
@@ -169,7 +170,7 @@ def measure(walk: Episode, options: argparse.Namespace) -> list[dict[str, Any]]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", required=True, help="an RGB-D recording with reference poses")
+    parser.add_argument("--data", help="an RGB-D recording with reference poses; by default a room at 640 x 480")
     parser.add_argument("--memory", default="learned-rgbd", help="as for vin eval (learned-rgbd)")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--frames", type=int, help="use only the first so many")
@@ -184,9 +185,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_num_threads(1)
     o3d.utility.set_max_threads(1)
     o3d.utility.set_verbosity_level(o3d.utility.VerbosityLevel.Error)
-    recording = open_recording(options.data, ReadOptions(max_width=options.max_width))
-    recording.require("this benchmark", depth=True)
-    walk = recording.read(slice(options.frames))
+    if options.data:
+        recording = open_recording(options.data, ReadOptions(max_width=options.max_width))
+        recording.require("this benchmark", depth=True)
+        walk = recording.read(slice(options.frames))
+    else:
+        walk = fresh_rooms(1, 0, PictureWalk(options.frames or 64, 640, 480))
     size = " x ".join(map(str, walk.depth.shape[:1:-1]))
     title = f"{options.memory} beside Open3D {o3d.__version__}: {walk.length} frames of {size}; errors in metres"
     columns = "part", "at_once", "ms", "open3d_ms", "ratio", "path_error", "open3d_error"

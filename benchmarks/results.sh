@@ -6,7 +6,7 @@
 # untrained or emptied memories. What OUT already holds is used, so new weights need only ROWS=learned.
 # VIN_DATA names the folder of recordings, and MEMORY_MAZE one of episodes. What needs either is skipped without it.
 set -euo pipefail
-all=(recall revisit tracking second_visit drift_figure yard ablations walk laser mazes open3d streams)
+all=(recall revisit tracking second_visit stand_ins drift_figure yard ablations walk laser mazes open3d streams)
 here=$(dirname "$0") out=${1:-results} parts=("${@:2}")
 ((${#parts[@]})) || parts=("${all[@]}")
 trusting=learned-rgbd:trust_poses=true
@@ -74,6 +74,11 @@ second_visit() {
     controls second-visit second-visit learned-rgbd "${visits[@]}"
 }
 
+stand_ins() {
+    wants learned || return 0
+    python "$here/stand_ins.py" --out "$out/stand-ins"
+}
+
 drift_figure() {
     has VIN_DATA && wants learned || return 0
     vin eval recall --out "$out/drift-figure" --memory warp learned-rgbd --data "$VIN_DATA/hololens/walk.npz" \
@@ -110,7 +115,6 @@ ablations() {
     exam revisit kidnap-ablated "${without}recognise=false ${without}gauge_start=false" "" "${kidnap[@]}"
     vin eval revisit --out "$out/noisy-depth-ablated/learned" --no_controls "${noisy_depth[@]}" \
         --memory "$without"{pose_graph,momentum,follow_curves}=false "$out"/heads/{surface,match}.pt
-    python "$here/stand_ins.py"
 }
 
 walk() {
@@ -129,7 +133,9 @@ laser() {
 }
 
 mazes() {
-    exam revisit maze learned-rgbd warp --world maze --worlds 8 --no_lpips --no_rivals
+    local maze=(--world maze --worlds 8 --no_lpips --no_rivals)
+    exam revisit maze learned-rgbd warp "${maze[@]}"
+    exam revisit monocular learned-rgbd warp "${maze[@]}" --monocular --noise 0 2
     has MEMORY_MAZE || return 0
     exam revisit memory-maze learned-rgbd warp --data "$MEMORY_MAZE" --no_lpips --no_rivals
 }
@@ -137,12 +143,14 @@ mazes() {
 open3d() {
     has VIN_DATA && wants learned || return 0
     python "$here/open3d_peer.py" --data "$VIN_DATA/arkit_kitchen/first_visit.npz" --out "$out/open3d"
+    python "$here/open3d_peer.py" --at_once 1 --parts trusted read tracked --out "$out/open3d-large"
 }
 
 streams() {
     wants learned || return 0
     OMP_NUM_THREADS=1 python "$here/memory.py" --parts stream read --cpu_time --out "$out/streams" \
         --strips learned-yard --scans learned-laser --pictures "$trusting"
+    python "$here/launches.py" --out "$out/launches"
 }
 
 for part in "${parts[@]}"; do

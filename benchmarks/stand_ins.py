@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vin.exams.report import mean_interval, print_table
+from vin.exams.report import Report, mean_interval
 from vin.exams.second_visit.run import Pair, SecondVisitSettings, generated_pairs, recorded_pair
 from vin.exams.second_visit.trials import starts, visit_again, visit_first
 from vin.geometry.yaw_pose import turn
@@ -80,8 +80,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--worlds", type=int, default=10, help="generated rooms, which the intervals are over (10)")
     parser.add_argument("--starts", type=int, default=16, help="in each second walk (16)")
     parser.add_argument("--frames", type=int, default=1, help="after each start (1)")
+    parser.add_argument("--out", default="results/stand-ins")
     options = parser.parse_args(argv)
-    memory = load_memory(options.memory)
+    report, memory = Report(options.out, vars(options)), load_memory(options.memory)
     assert isinstance(memory, LearnedMemory)
     pairs = [recorded_pair(SecondVisitSettings(data=options.data))] if options.data else []
     families, scores = stand_ins(memory), {}
@@ -93,11 +94,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         members = members[0] if options.data else members.mean(2).T
         scores[name] = members[members.mean(1).argmax()]
     rows = [
-        {"stand-in for": name, "found": x.mean(), "loses": (scores["nothing"] - x).mean()}
+        {"stand_in": name, "found": x.mean(), "loses": (scores["nothing"] - x).mean()}
         | {"interval": mean_interval(scores["nothing"] - x)}
         for name, x in scores.items()
     ]
-    print_table(rows, list(rows[0]), f"Share of starts found within {options.frames} frames")
+    report.finish(rows, list(rows[0]), f"Share of starts found within {options.frames} frames")
 
 
 if __name__ == "__main__":

@@ -183,6 +183,20 @@ def second_visit(results: Results) -> Rows:
     yield "Goal", every, "", none, goal("2", 2 - ours("cost"))
 
 
+def stand_ins(results: Results) -> Rows:
+    yield "Stand-in", "Starts found", "Loses"
+    for label, name in (
+        ("None", "nothing"),
+        ("Plain cosines for the place head", "place head: plain cosines"),
+        ("The encoder and the matcher, untrained", "encoder and matcher: untrained"),
+        ("Least squares for the gauge", "gauge: least squares"),
+        ("The keyframe's pose for the gauge", "gauge: the keyframe's pose"),
+    ):
+        mark = partial(results("stand-ins").mark, stand_in=name)
+        loss = join("{} [{}, {}]", show(mark("loses"), 2), *(show(mark("interval", end), 2) for end in (min, max)))
+        yield label, show(mark("found"), 2), "" if name == "nothing" else loss
+
+
 def yard(results: Results) -> Rows:
     yield "Walk", "`learned-yard`", "Its worst yard", "`map-aligned`", "Best hand-written", "Goal"
     for label, exam, least in (
@@ -238,27 +252,34 @@ def laser(results: Results) -> Rows:
 
 def mazes(results: Results) -> Rows:
     yield "World", "`learned-rgbd`", "`warp`", "Goal"
-    for label, exam, least in (
-        ("Generated mazes", results("maze"), 27.0),
-        ("Memory Maze", results("memory-maze"), 27.4),
+    exact = results("maze").of("learned-rgbd", "psnr_revisit")
+    for label, exam, text, least in (
+        ("Generated mazes", results("maze"), "27.0", 27.0),
+        ("The same with a network's depth", results("monocular", noise=0), "", 0),
+        ("The same with noise 2 as well", results("monocular", noise=2), "Within 2 dB of the first row", exact - 2),
+        ("Memory Maze", results("memory-maze"), "27.4", 27.4),
     ):
         scores = (exam.with_interval(memory, "psnr_revisit", 1) for memory in ("learned-rgbd", "warp"))
-        yield label, *scores, goal(str(least), exam.of("learned-rgbd", "psnr_revisit") - least)
+        yield label, *scores, text and goal(text, exam.of("learned-rgbd", "psnr_revisit") - least)
 
 
 def open3d(results: Results) -> Rows:
     yield "Job", "`learned-rgbd`, ms", "Open3D, ms", "Ratio", "Goal"
-    jobs: list[tuple[str, str, int | None, float]] = [("A read", "read", None, 2.0)]
+    small, large = results("open3d"), results("open3d-large")
+    jobs: list[tuple[str, Exam, str, int | None, float]] = [("A read", small, "read", None, 2.0)]
     for label, part, most in (
         ("Trusted poses", "trusted", 0.5),
         ("Tracked", "tracked", 0.5),
         ("No odometry", "no_odometry", 1.0),
     ):
-        jobs += [(f"{label}, 64 frames a call", part, 64, most), (f"{label}, one a call", part, 1, most)]
-    for label, part, at_once, most in jobs:
-        ours, theirs, ratio = (
-            results("open3d").mark(x, part=part, at_once=at_once) for x in ("ms", "open3d_ms", "ratio")
-        )
+        jobs += [(f"{label}, 64 frames a call", small, part, 64, most), (f"{label}, one a call", small, part, 1, most)]
+    jobs += [
+        ("640 x 480: a read", large, "read", None, 2.0),
+        ("640 x 480: trusted poses, one a call", large, "trusted", 1, 0.5),
+        ("640 x 480: tracked, one a call", large, "tracked", 1, 0.5),
+    ]
+    for label, exam, part, at_once, most in jobs:
+        ours, theirs, ratio = (exam.mark(x, part=part, at_once=at_once) for x in ("ms", "open3d_ms", "ratio"))
         yield label, show(ours, 1), show(theirs, 1), show(ratio, 2), goal(f"{most:g}", most - ratio)
 
 
@@ -275,6 +296,10 @@ def streams(results: Results) -> Rows:
             show(growth, 2),
             goal(str(most), most - growth),
         )
+    # A third and a tenth of what this count gives for release 0.4.0.
+    for label, name, most in (("Kernel launches", "launches", 11_600), ("Waits for the device", "waits", 22)):
+        count = results("launches").mark(name, file="all")
+        yield f"{label}, for two yards of 96 frames", show(count, 0), goal(str(most), most - count)
 
 
 def summary(results: Results) -> Rows:
@@ -304,7 +329,7 @@ def summary(results: Results) -> Rows:
         yield label, show(exam.of(memory, name), digits), named(*exam.best(rivals, name), digits)
 
 
-_OF_VIDEO = recall, revisit, uncertainty, tracking, flags, second_visit
+_OF_VIDEO = recall, revisit, uncertainty, tracking, flags, second_visit, stand_ins
 TABLES = {table.__name__: table for table in (summary, *_OF_VIDEO, yard, ablations, laser, mazes, open3d, streams)}
 
 

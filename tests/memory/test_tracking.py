@@ -163,7 +163,6 @@ def test_poses_that_a_slip_interrupts_are_corrected_once():
     assert errors[:30].max() < 1e-3 and errors[40:].max() < 0.03
 
 
-@torch.no_grad()
 @pytest.mark.parametrize(("world", "closes"), [(0, True), (2, False)])
 @torch.no_grad()
 def test_a_network_s_depth_and_a_closure_leave_good_poses_as_they_are(world, closes):
@@ -176,6 +175,7 @@ def test_a_network_s_depth_and_a_closure_leave_good_poses_as_they_are(world, clo
     assert (path.pose.t - walk.world_from_camera.take(path.frame.clamp_min(0)).t)[path.mask].abs().max() < 1e-3
 
 
+@torch.no_grad()
 def test_a_walk_that_ends_before_the_verdict_is_kept_at_its_odometry():
     truth = open_ground(count=12)
     memory = load_memory("learned-rgbd")
