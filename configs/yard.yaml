@@ -11,6 +11,7 @@ memory:
     decoder_widths: [48, 48]
     surface_widths: [32, 48, 48, 64]
     matches: 256
+    keyframe_spacing: 32  # with no blender, keyframes serve only to recognise a place
     chunk: 6
     momentum: true
     follow_curves: true
