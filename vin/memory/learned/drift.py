@@ -22,6 +22,7 @@ from vin.memory.learned.belief import DECISIVE, DRIFTS, HOLDS, Belief, worth_of_
 from vin.memory.learned.measure import Measurement
 from vin.memory.learned.search import extent
 from vin.modules.constants import constant
+from vin.modules.table import take_rows
 
 REACHABLE = 0.48  # metres, by which good poses may be off at times; tracking can make up for as much
 # Radians and metres by which good poses may be off: against an ideal sensor, and against one whose errors are smooth.
@@ -36,7 +37,7 @@ _MOST_SCORE = 5.0
 
 @torch.no_grad()
 def weigh_drift(
-    belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor, unsure: Tensor
+    belief: Belief, to_map: Measurement, path: Tensor, frames: Tensor, found: Tensor, raw: Tensor, before: Belief
 ) -> Belief:
     """The verdict after the ``frames`` ``[B, L]`` of a chunk.
 
@@ -44,20 +45,26 @@ def weigh_drift(
         path: ``[B, 1 + L, 4, 4]``, where the odometry leads from the committed pose.
         found: ``[B, 4, 4]``, where tracking puts the last frame.
         raw: Where the odometry puts it, with no correction at all.
-        unsure: The covariance of the committed pose.
+        before: What was believed at the last commit.
     """
     travel = rigid.invert(path[:, :1]) @ path
-    given = rigid.retract(path[:, :1], belief.offset[:, None]) @ travel[:, 1:]
-    misfit, covariance = to_map.solved(given)
     frames = frames & to_map.is_made()
+    start = rigid.retract(path[:, :1], belief.offset[:, None])
+    if (is_first := before.steps == 1).any():
+        # A map of one frame shares that frame's error with every misfit, so the test starts where the next one fits.
+        fitted = rigid.retract(path[:, 1:], to_map.solved(path[:, 1:])[0]) @ rigid.invert(travel[:, 1:])
+        second = take_rows(fitted, frames.byte().argmax(1, keepdim=True))
+        start = second.where((is_first & frames.any(1))[:, None, None, None], start)
+    given = start @ travel[:, 1:]
+    misfit, covariance = to_map.solved(given)
     misfit = misfit.where(frames[..., None], belief.misfit[:, None])
-    before = torch.cat([belief.misfit[:, None], misfit[:, :-1]], 1)[..., None]
+    earlier = torch.cat([belief.misfit[:, None], misfit[:, :-1]], 1)[..., None]
     back = rigid.invert(travel[:, 1:]) @ travel[:, :-1]
-    change = misfit - (rigid.adjoint(back) @ before)[..., 0]
+    change = misfit - (rigid.adjoint(back) @ earlier)[..., 0]
 
     held, strides = belief.holds(), (back[..., :3, 3].norm(dim=-1) / _STRIDE).clamp_min(1)
     # On trial the map was written where the tracker thought best, however unsure it was.
-    covariance = covariance + (unsure * ~held[:, None, None])[:, None]
+    covariance = covariance + (before.covariance.double() * ~held[:, None, None])[:, None]
     tolerance = _tolerance(belief, covariance, strides * torch.where(held, _ONCE_PASSED, 1)[:, None])
     motions = torch.stack([misfit, change, rigid.to_vector(travel[:, 1:])], -1)
     size, jitter, moved = (motions * torch.linalg.solve_ex(tolerance, motions).result).sum(-2).unbind(-1)

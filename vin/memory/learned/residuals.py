@@ -161,14 +161,19 @@ class Matcher(nn.Module):
 
     def forward(self, cells: Shortlist, found: Correspondences, chunk: Chunk) -> Sums:
         matches = self.plain(cells, found, chunk)
-        weight = self.weigh(matches)
-        weight = weight * found.seen.has_normal() if chunk.camera.height > 1 else weight
+        is_picture = chunk.camera.height > 1
+        weight = self.weigh(matches, is_picture)
+        weight = weight * found.seen.has_normal() if is_picture else weight
         disagreement = (found.normal - found.seen.normal).detach().mT
         products = _held_products(matches.rows, weight, found.position.detach().mT, disagreement)
         return Sums(products, matches.share.sum(-1), found.valid.sum(-1))
 
-    def weigh(self, matches: Matches) -> Tensor:
-        trust, tolerance = self.information(matches.cues).exp().unbind(-1)
+    def weigh(self, matches: Matches, relative: bool = False) -> Tensor:
+        """With ``relative`` the head only ranks a frame's matches, so that surfaces cannot outweigh its appearance."""
+        factors, share = self.information(matches.cues).exp(), matches.share[..., None] + 1e-9
+        if relative:
+            factors = factors * (share.sum(-2, keepdim=True) / (share * factors).sum(-2, keepdim=True))
+        trust, tolerance = factors.unbind(-1)
         robust = Cauchy(2.5 * tolerance)(matches.rows[..., 7, :].square() * matches.information)[1]
         return trust * robust * matches.share * matches.information
 

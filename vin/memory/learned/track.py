@@ -109,7 +109,7 @@ class Tracker(nn.Module):
                 frames & ~lost,
                 smoothed[:, -1],
                 raw[:, -1].matrix().double(),
-                committed.belief.covariance.double(),
+                committed.belief,
             )
             belief = belief.decided(lost[:, -1])
         poses, holds = rigid.as_rigid(smoothed).to(dtype).where(frames, carried), belief.holds()[:, None]
