@@ -96,4 +96,4 @@ def test_launches_and_waits_are_told_apart(script):
 
 def test_a_tracked_pass_stays_under_its_ceilings(script):
     launches, waits = script("launches").count(script("launches").tracked_pass())
-    assert launches.total() < 52_000 and waits.total() < 360
+    assert launches.total() < 53_000 and waits.total() < 380

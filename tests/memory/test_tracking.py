@@ -157,8 +157,8 @@ def test_drift_that_was_out_of_sight_during_the_trial_is_corrected(seed):
     assert slide[75:, 0].std() > 0.04 and (found.t[0] - poses.t)[75:, 0].std() < 0.01
 
 
-def test_a_first_frame_with_faulty_depth_does_not_convict_good_poses():
-    truth = room()
+def test_a_first_frame_with_faulty_depth_does_not_convict_good_poses(recording):
+    truth = open_recording(recording("hololens/walk.npz")).read(slice(48)).frames()
     depth = truth.depth.clone()
     depth[:, 0] *= torch.linspace(0.8, 1, depth.shape[-1])
     assert error(track(truth.replace(depth=depth)).poses, truth).max() < 1e-3
