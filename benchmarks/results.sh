@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Examines the shipped weights, and writes the tables and figures of docs/results.md and the README.
 #   bash benchmarks/results.sh [OUT [PART...]]
-# Each part makes one table or figure, and all of them take about an hour of one core.
+# Each part makes one table or figure, and all of them take about two hours of one core.
 # ROWS chooses among "learned aligned rivals controls": the shipped memories, map-aligned, the hand-written rivals, and
 # untrained or emptied memories. What OUT already holds is used, so new weights need only ROWS=learned.
 # VIN_DATA names the folder of recordings, and MEMORY_MAZE one of episodes. What needs either is skipped without it.
