@@ -6,6 +6,7 @@ from torch import nn
 
 from vin.geometry import PinholeCamera, PoseTW
 from vin.memory import Frames, LearnedMemory, MemoryState, Queries, load_memory, save_memory
+from vin.memory.learned.grids import resize_depth
 from vin.memory.learned.light import Light
 from vin.memory.learned.planes import planes
 from vin.modules.surface import estimate_surface
@@ -221,3 +222,11 @@ def test_a_headlamp_is_told_from_a_changing_exposure_and_made_up_for(lamp):
     state = memory.observe(None, lit(poses, lamp))
     view = memory.predict(state, poses[:, -1:].inverse() @ target)
     assert psnr(view.appearance, lit(target, lamp).appearance) > 35
+
+
+def test_a_steep_plane_keeps_its_depth_on_a_coarser_grid_up_to_the_border():
+    def floor(height, width):
+        down, across = ((torch.arange(size) + 0.5) / size for size in (height, width))
+        return 1 / (0.02 + down[:, None] + 0.3 * across)
+
+    torch.testing.assert_close(resize_depth(floor(16, 24), (8, 12)), floor(8, 12))

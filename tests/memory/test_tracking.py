@@ -100,10 +100,7 @@ def test_exact_poses_are_left_as_they_are(scene):
     assert error(step.poses, truth).max() < 1e-3 and step.tracked.min() > 0.9
 
 
-LEAKS = pytest.mark.xfail(strict=True, reason="corrections leak into the axes that bare walls or ground do not hold")
-
-
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[LEAKS] * (seed in (3, 4))) for seed in range(8)])
+@pytest.mark.parametrize("seed", range(12))
 def test_tracking_is_never_clearly_worse_than_its_odometry(seed):
     draw = random.Random(seed)
     scene = [open_ground, room, scanned_room, corridor][seed % 4]
@@ -170,6 +167,13 @@ def test_poses_that_a_slip_interrupts_are_corrected_once():
     slipped = PoseTW.from_Rt(poses.R, poses.t + 0.2 * (torch.arange(60) >= 30)[:, None] * torch.eye(3)[0])
     errors = error(track(truth.replace(odom_from_camera=slipped)).poses, truth)
     assert errors[:30].max() < 1e-3 and errors[40:].max() < 0.03
+
+
+@pytest.mark.parametrize(("noise", "moves"), [(0, False), (4, True)])
+def test_a_network_s_depth_tells_drift_from_good_poses(noise, moves):
+    walk = fresh_rooms(1, 0, PictureWalk(72, 48, 48, monocular=True), stream="validation")
+    frames = add_drift(walk, noise).frames()
+    assert (error(track(frames).poses, frames).max() > 1e-3) == moves
 
 
 @pytest.mark.parametrize(("world", "closes"), [(0, True), (2, False)])
@@ -256,3 +260,11 @@ def test_a_hand_held_camera(recording, noise, metres):
     ours, true = (path.t[0, 32:] - path.t[0, 32:].mean(0) for path in (poses, episode.world_from_camera))
     left, _, right = torch.linalg.svd(ours.T @ true)
     assert (ours @ left @ right - true).square().sum(1).mean().sqrt() < metres
+
+
+@pytest.mark.parametrize("name", ["hololens/walk.npz", "tum_episodes/fr1_xyz.npz"])
+def test_a_tilt_in_the_first_frame_s_depth_is_not_taken_for_a_turn(recording, name):
+    truth = open_recording(recording(name)).read(slice(16)).frames()
+    depth = truth.depth.clone()
+    depth[:, 0] *= torch.linspace(0.8, 1, depth.shape[-1])
+    assert error(track(truth.replace(depth=depth, odom_from_camera=None)).poses, truth)[-1] < 0.08

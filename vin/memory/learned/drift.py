@@ -90,6 +90,8 @@ def _tolerance(belief: Belief, covariance: Tensor, leeway: Tensor) -> Tensor:
     That part levels off as the warp grows, so that a blurred map cannot excuse the drift that blurred it.
     """
     warp = belief.warp.square()
-    share = warp / (warp + _SMOOTH**2) / worth_of_depth(belief.scale_spread()).sqrt()
+    share = warp / (warp + _SMOOTH**2)
     share, (ideal, real) = (share[:, None] * leeway.square())[..., None], constant((_IDEAL, _REAL), warp).square()
-    return covariance * (_OF_FITS[0] + _OF_FITS[1] * share[..., None]) + ideal.addcmul(real, share).diag_embed()
+    # A fit to a network's depth claims little already.
+    understated = (share * worth_of_depth(belief.scale_spread())[:, None, None])[..., None]
+    return covariance * (_OF_FITS[0] + _OF_FITS[1] * understated) + ideal.addcmul(real, share).diag_embed()

@@ -14,8 +14,11 @@ from torch import Tensor
 from vin.geometry import rigid
 from vin.geometry.robust import Cauchy
 from vin.memory.learned.prior import SUDDEN, Momentum, Prior
+from vin.modules.constants import constant
 
 _KERNEL, _REWEIGHTINGS = Cauchy(2.5), 2  # wheels slip, and a frame may fit in the wrong place
+_HELD = (0.01,) * 3 + (0.03,) * 3  # radians and metres, to which frames must fix a direction to be followed in it
+_FIRM = 25.0  # times that information keeps a pose still
 
 
 class Estimate(NamedTuple):
@@ -43,12 +46,30 @@ def estimate(prior: Prior, to_map: Tensor, to_previous: Tensor | None, momentum:
         steadiness = _unless_sudden(rows, reported, matched + trust.diag_embed(), pull)
         pulled = rows.mT * steadiness[:, :, None]
         matched, pull = matched + (pulled @ rows).cumsum(1), pull - (pulled @ reported).cumsum(1)
+        followed = matched
+    else:
+        followed = matched + _left_to_odometry(prior, to_map if to_previous is None else to_map + to_previous)
     with torch.no_grad():
         for _ in range(_REWEIGHTINGS):
-            trust = _KERNEL(_solve(matched + trust.diag_embed(), pull)[..., 0].square())[1]
+            trust = _KERNEL(_solve(followed + trust.diag_embed(), pull)[..., 0].square())[1]
     precision = matched + trust.diag_embed()
-    errors, spread = _solve(precision, torch.cat([pull, prior.on_poses.mT], -1)).split([1, 6], -1)
+    errors, spread = _solve(followed + trust.diag_embed(), pull), _solve(precision, prior.on_poses.mT)
     return Estimate(errors[..., 0], prior.on_poses @ spread, precision[:, -1], trust[:, -1], steadiness)
+
+
+@torch.no_grad()
+def _left_to_odometry(prior: Prior, equations: Tensor) -> Tensor:
+    """Information ``[B, L, K, K]`` that keeps each pose where it is, in the directions that no frame so far holds.
+
+    Without momentum the odometry's noise cannot be learned there, and its first guess would explain away the errors
+    of the other axes.
+    """
+    apart = rigid.invert(prior.start[:, None]) @ prior.poses
+    to_first, from_first = rigid.adjoint(torch.stack([apart, rigid.invert(apart)]))
+    seen = to_first.mT @ (from_first.mT @ equations[..., :6] @ from_first).cumsum(1) @ to_first
+    least = constant(_HELD, seen).pow(-2).diag()
+    unheld = _solve(seen + least, least @ prior.on_poses)
+    return unheld.mT @ (_FIRM * least) @ unheld
 
 
 def _solve(matrices: Tensor, right: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from typing import TypeAlias
 
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 
 from vin.modules.filters import box
 
@@ -48,8 +48,12 @@ def resize_depth(depth: Tensor, size: Size) -> Tensor:
         return depth.reshape(*depth.shape[:-2], *size)
     planes = depth.reshape(1, -1, *size_of(depth))
     inverse = (planes > 0) / planes.where(planes > 0, 1.0)  # which is linear on a plane, however steep
-    nearest, around = (interpolate(x, size, mode="nearest-exact") for x in (planes, box(inverse.detach(), 3)))
+    bend = (box(inverse.detach(), 3) * planes.detach() - 1).abs()
+    # A window that the border cuts would take a slope for a bend.
+    down, across = (int(length > 2) for length in size_of(depth))
+    bend = pad(bend[..., down : -down or None, across : -across or None], (across, across, down, down), "replicate")
+    nearest, bend = (interpolate(x, size, mode="nearest-exact") for x in (planes, bend))
     smooth = interpolate(inverse, size, mode="bilinear")
-    apart, bend = (smooth * nearest - 1).abs(), (around * nearest - 1).abs()
+    apart = (smooth * nearest - 1).abs()
     is_smooth = (apart < _SAME_SURFACE) | (bend < _FLAT * apart)
     return smooth.where(is_smooth, 1.0).reciprocal().where(is_smooth, nearest).reshape(*depth.shape[:-2], *size)

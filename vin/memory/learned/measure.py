@@ -116,7 +116,7 @@ def measure_poses(
         seen = Sums(*(x[:, :, 0] for x in seen))
         # Real colour and depth are not taken at quite the same instant, or through the same lens.
         spread, seen = grain.clamp(*_OUT_OF_STEP), seen.if_right(seen.agreed / seen.compared.clamp_min(1))
-        sums = sums.times(worth_of_depth(expected.scale_spread)).loosened(spread).plus(seen.loosened(spread))
+        sums = sums.times(worth_of_depth(expected.scale_spread)).loosened(spread).beside(seen.loosened(spread))
         sums = sums.if_right(fit.sums.agreed / (fit.sums.compared + _FEW))
     equations, rescale = pose_equations(sums, chunk.camera, fit.scale, expected.scale_spread)
     scale, conflict = (fit.scale + rescale.detach()).clamp(-0.3, 0.3), found.conflict().to(fit.scale)

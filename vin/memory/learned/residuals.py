@@ -28,6 +28,9 @@ _WRONG, _RIGHT = 0.3, 0.6  # the usual scores of wrong and of right fits
 _SHIFT, _TOLERANCE = 0.25, 1.5  # pixels by which detail may be misplaced; standard deviations, of its Cauchy kernel
 _WORTH = 0.6  # of a match in appearance, since neighbours share their errors
 _OCCLUDED = 1.2  # times the measured depth
+_MISFITS = 0.008, 0.018  # of the depth: what noise alone leaves, and beyond what the pose is more likely at fault
+_PER_MISFIT = (3.0,) * 3 + (1.0,) * 3  # radians and metres by which surfaces mislead, for each unit between those
+_UNHELD = (30.0,) * 6 + (1e4,)  # information that keeps a direction still when nothing else does
 
 
 class Sums(NamedTuple):
@@ -37,9 +40,27 @@ class Sums(NamedTuple):
 
     def loosened(self, spread: Tensor) -> Sums:
         """Given that all the residuals share an error in rotation, of so many radians."""
-        own = self.products[..., :3, :3] + spread[..., None].expand(*spread.shape, 3).pow(-2).diag_embed()
-        shared = self.products[..., :3] @ torch.linalg.solve_ex(own, self.products[..., :3, :]).result
-        return self._replace(products=self.products - shared)
+        return self._replace(products=self.products - self._shared(spread[..., None].expand(*spread.shape, 3)))
+
+    def beside(self, seen: Sums) -> Sums:
+        """These sums of surfaces, and those of appearance. Where the two disagree, ill-fitting surfaces give way.
+
+        A smooth error in depth looks much like a motion, and shows only in the misfit that it leaves.
+        """
+        misfit = (self.products[..., 7:, 7] / (self.products[..., 6:7, 6] + 1e-9)).detach().sqrt()
+        misfit = misfit.nan_to_num_(0.0).clamp_(*_MISFITS).sub_(_MISFITS[0] - 1e-6)
+        whole = self.plus(seen)
+        loose = (whole.products - self._shared(misfit * constant(_PER_MISFIT, misfit)))[..., :7, :]
+        ridge = constant(_UNHELD, misfit).diag()
+        step = torch.linalg.solve_ex(loose[..., :7] + ridge, loose[..., 7:]).result
+        slopes = whole.products[..., :7]
+        return whole._replace(products=torch.cat([slopes, (slopes + pad(ridge, (0, 0, 0, 1))) @ step], -1))
+
+    def _shared(self, spreads: Tensor) -> Tensor:
+        """What the products lose to an error of the first few unknowns, which all the residuals have in common."""
+        count = spreads.shape[-1]
+        own = self.products[..., :count, :count] + spreads.pow(-2).diag_embed()
+        return self.products[..., :count] @ torch.linalg.solve_ex(own, self.products[..., :count, :]).result
 
     def if_right(self, score: Tensor) -> Sums:
         """With no say where the ``score`` is that of a wrong fit."""
@@ -87,7 +108,7 @@ def _held_products(rows: Tensor, weight: Tensor, point: Tensor, disagreement: Te
     equations = products[..., :7, :]
     for _ in range(3):
         equations = equations[..., :7] @ torch.linalg.solve_ex(equations[..., :7] + spurious, equations).result
-    return pad(equations, (0, 0, 0, 1))
+    return torch.cat([equations, products[..., 7:, :]], -2)
 
 
 def surface_sums(points: Surface, surfaces: Tensor, camera: Camera, judged: bool, final: bool) -> Sums:

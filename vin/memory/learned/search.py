@@ -104,7 +104,7 @@ def search(
                 seen = appearance_sums(
                     moved_into(pose, textured), detail[..., 0, :], weight[..., 0, :], levels[stage.level]
                 )
-                sums = sums.plus(seen)
+                sums = sums.beside(seen)
             hessian, gradient = (sums.products[..., :7, :].to(free) * free[:, None]).split([7, 1], -1)
             step = newton_step((hessian * free).add_(prior), (prior @ moved[..., None]).add_(gradient))
             step = _hastened(step, last_step) if round_ else step
