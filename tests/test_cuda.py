@@ -1,8 +1,12 @@
 """The whole memory, forward and backward, on the GPU. Without one, the same comparisons are made on the CPU."""
 
+import json
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 
 import pytest
 import torch
@@ -83,3 +87,22 @@ def test_the_gradient_needs_nothing_that_deterministic_cuda_refuses(kind):
         seen |= found
         waiting += found
     assert len(seen) > 100 and not {node.name() for node in seen if REFUSED.match(node.name())}
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the GPU itself shows that")
+def test_no_tensor_is_left_on_the_host(kind):
+    path, loss = json.loads(subprocess.check_output([sys.executable, __file__, kind]))
+    true_path, true_loss, _ = reference(kind)
+    assert (torch.tensor(path) - true_path).norm(dim=-1).max() < 0.02
+    assert loss == pytest.approx(true_loss.item(), rel=0.1, abs=0.005)
+
+
+if __name__ == "__main__":
+    import second_device
+
+    # Under a dispatch mode the renderer would run as one operator, and so on the host.
+    import_module("vin.modules.splat.ops").is_in_torch_dispatch_mode = lambda: False
+    with second_device.SecondDevice():
+        with pytest.raises(RuntimeError, match="mixed"):
+            torch.ones(2, device=second_device.DEVICE) + torch.ones(2)
+        print(json.dumps([x.tolist() for x in train_once(sys.argv[1], second_device.DEVICE.type)[:2]]))
