@@ -1,3 +1,4 @@
+import re
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,12 @@ def test_each_stage_trains_its_parts_on_its_own_schedule_and_leaves_its_weights(
     rates = [event.value for event in board.Scalars("optimizer/rate")]
     assert len(rates) == 7 and rates[0] > 0.08 and 3e-3 > rates[2] > rates[3] > rates[4] < rates[5]
     assert [event.step for event in board.Scalars("yard.post_iou/learned")] == [5, 7]
+
+
+def test_the_time_left_is_estimated_for_every_stage(project, capsys):
+    assert main(TRAIN) == 0
+    left = re.findall(r" \d\d% (\S+)", capsys.readouterr().err)
+    assert len(left) > 2 and "0:00:00" not in left
 
 
 def test_what_a_stage_prepared_is_freed_when_it_ends(project, monkeypatch):

@@ -221,6 +221,8 @@ class _Run(Callback):
         if experiment.must_save and trainer.is_global_zero and not is_ending:
             cluster.requeue()
         status = f"step {trainer.global_step}  loss {experiment.last_loss:.4g}  {experiment.phase.name}"
+        if self.bar.finished:  # a warm-up stage has ended, and the next is timed anew
+            self.bar.reset(self.task)
         self.bar.update(self.task, completed=experiment.progress, status=status)
         if self.visible and not self.bar.console.is_terminal and self._tenths() > self.reported:
             self.reported = self._tenths()
