@@ -82,9 +82,10 @@ class Table:
 
     def compact(self, least: int = 0) -> Table:
         """Existing rows first, in their order, with no more padding than the batch or ``least`` needs."""
-        if self.mask.all():
+        counts = self.mask.sum(1).tolist()
+        if min(counts, default=self.rows) == self.rows:
             return self.pad(least)
-        rows = max(int(self.mask.sum(1).max()), least)
+        rows = max(*counts, least)
         return self.take(self.mask.argsort(dim=1, descending=True, stable=True)[:, :rows]).pad(rows)
 
     def where(self, items: Tensor, other: Table) -> Table:

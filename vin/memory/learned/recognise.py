@@ -45,7 +45,7 @@ def describe(encoder: PlaceEncoder, rows: Table, camera: Camera) -> Described:
 
 def keyframes_at(keyframes: Keyframes, item: Tensor, row: Tensor) -> Table:
     """The listed keyframes ``[N]`` of any items, as one item ``[1, N]``."""
-    spots = list(zip(item.tolist(), row.tolist(), strict=True))
+    spots = torch.stack([item, row], 1).tolist()
     images = {name: keyframes.images(name, spots)[None] for name in keyframes.pages[0]}
     return keyframes.table.map(lambda x: x[item, row][None]).update(**images)
 
@@ -62,9 +62,9 @@ def described(encoder: PlaceEncoder, keyframes: Keyframes, known: Table, camera:
     table, known = keyframes.table, known.pad(keyframes.table.rows)
     known = known.keep(table.mask & (known["frame"] == table["frame"]))
     missing = table.mask & ~known.mask & items[:, None]
-    if not missing.any():
-        return known
     item, row = missing.nonzero(as_tuple=True)
+    if len(item) == 0:
+        return known
     parts = zip(item.split(_AT_ONCE), row.split(_AT_ONCE), strict=True)
     new = torch.cat([describe(encoder, keyframes_at(keyframes, *part), camera).descriptors for part in parts])
     descriptors = known["descriptors"].index_put((item, row), new.to(known["descriptors"]))
