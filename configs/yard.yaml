@@ -12,7 +12,7 @@ memory:
     surface_widths: [32, 48, 48, 64]
     matches: 256
     keyframe_spacing: 32  # with no blender, keyframes serve only to recognise a place
-    chunk: 12
+    chunk: 6
     momentum: true
     follow_curves: true
 
@@ -29,7 +29,7 @@ warm_up:
     kind: walks
     steps: 50
     parts: [encoder.*, writer.*, reader.*]
-    init_args: {trust_poses: true}
+    init_args: {trust_poses: true, chunk: 12}
     data:
       yard:
         batch_size: 2
@@ -40,6 +40,7 @@ warm_up:
     steps: 1500
     batches: 10
     views: 96
+    init_args: {chunk: 12}
     data:
       yard:
         share: 3
@@ -63,7 +64,7 @@ warm_up:
       yard:
         batch_size: 10
         questions: 2
-        ranges: {frames: 37, steps_per_lap: [100, 400], noise: [1, 10], exact_odometry_share: 0, exact_depth_share: 0.1}
+        ranges: {frames: 31, steps_per_lap: [100, 400], noise: [1, 10], exact_odometry_share: 0, exact_depth_share: 0.1}
     optimizer: {lr: 0.3, final: 0.1, rates: {}}
 
 data:
