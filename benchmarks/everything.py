@@ -45,19 +45,19 @@ def compare(job: str, small: Cost, large: Cost, times: int) -> Row:
     return Row(job, gap, small.seconds, large.seconds, time, small.megabytes, large.megabytes, memory)
 
 
-def measure(job: str, setting: Setting, meter: Meter, times: int, repeats: int) -> Row:
+def measure(job: str, setting: Setting, meter: Meter, small: int, times: int, repeats: int) -> Row:
     if job in HELP:
         seconds = min(meter.command(HELP[job]).seconds for _ in range(repeats))
         return Row(job, seconds / HELP_SECONDS, seconds)
     costs = []
-    for size in (1, times):
+    for size in (small, small * times):
         torch.manual_seed(0)
         if job in COMMANDS:
             costs.append(meter.command(COMMANDS[job](size, setting)))
             continue
         work = CALLS[job](size, setting)
         # A first call imports, compiles and grows the heap. Only a slow job's larger input can do without one.
-        if size == 1 or meter.device != "cpu" or costs[0].seconds < _SLOW_SECONDS:
+        if size == small or meter.device != "cpu" or costs[0].seconds < _SLOW_SECONDS:
             work()
         costs.append(min(meter.cost(work) for _ in range(repeats)))
     return compare(job, costs[0], costs[1], times)
@@ -69,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'memory/*' or vin/eval-gauge")
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="'vin/*' leaves out the slow commands")
     add("--list", action="store_true", help="name the jobs, and run none")
+    add("--small", type=int, default=1, help="the smaller input's size; for a memory, 1 is 40 to 100 frames (1)")
     add("--times", type=int, default=10, help="how much larger the larger input is (10)")
     add("--repeats", type=int, default=3, help="of each call, of which the quickest counts (3)")
     add("--weights", nargs="+", default=[], metavar="NAME=MEMORY", help="stand-ins, as in learned-yard=runs/yard")
@@ -80,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return any(fnmatchcase(job, pattern) for pattern in patterns)
 
     jobs = [job for job in (*CALLS, *HELP, *COMMANDS) if matches(job, options.only) and not matches(job, options.skip)]
-    if not jobs or min(options.times, options.repeats) < 1:
-        parser.error("it needs a job that --list names, and --times and --repeats of at least 1")
+    if not jobs or min(options.small, options.times, options.repeats) < 1:
+        parser.error("it needs a job that --list names, and --small, --times and --repeats of at least 1")
     if options.list:
         print(*jobs, sep="\n")
         return 0
@@ -92,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             setting = Setting(options.device, Path(scratch), renamed)
             try:
-                rows.append(measure(job, setting, meter, options.times, options.repeats))
+                rows.append(measure(job, setting, meter, options.small, options.times, options.repeats))
             except Exception as error:  # one broken job must not cost the figures of the rest
                 rows.append(Row(job, failure=f"{type(error).__name__}: {error}"[:160]))
         print(job, rows[-1].failure or f"{rows[-1].gap:.2f}", file=sys.stderr, flush=True)

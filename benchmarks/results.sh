@@ -77,6 +77,7 @@ second_visit() {
 stand_ins() {
     wants learned || return 0
     python "$here/stand_ins.py" --out "$out/stand-ins"
+    python "$here/read_stand_ins.py" --out "$out/read-stand-ins"
 }
 
 drift_figure() {

@@ -72,6 +72,17 @@ def found(families: dict[str, list[LearnedMemory]], pair: Pair, frames: int, cou
     return hits
 
 
+def report_losses(report: Report, scores: dict[str, np.ndarray], measure: str, title: str) -> None:
+    """What the best of each family ``[members, worlds]`` loses, against replacing nothing."""
+    best = {name: members[members.mean(1).argmax()] for name, members in scores.items()}
+    rows = [
+        {"stand_in": name, measure: x.mean(), "loses": (best["nothing"] - x).mean()}
+        | {"interval": mean_interval(best["nothing"] - x)}
+        for name, x in best.items()
+    ]
+    report.finish(rows, list(rows[0]), title)
+
+
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -91,14 +102,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     ]
     for name in families:
         members = np.array([x[name] for x in hits], dtype=float)  # [worlds, members, starts]
-        members = members[0] if options.data else members.mean(2).T
-        scores[name] = members[members.mean(1).argmax()]
-    rows = [
-        {"stand_in": name, "found": x.mean(), "loses": (scores["nothing"] - x).mean()}
-        | {"interval": mean_interval(scores["nothing"] - x)}
-        for name, x in scores.items()
-    ]
-    report.finish(rows, list(rows[0]), f"Share of starts found within {options.frames} frames")
+        scores[name] = members[0] if options.data else members.mean(2).T
+    report_losses(report, scores, "found", f"Share of starts found within {options.frames} frames")
 
 
 if __name__ == "__main__":

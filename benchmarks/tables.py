@@ -165,8 +165,13 @@ def tracking(results: Results) -> Rows:
 
 def flags(results: Results) -> Rows:
     yield "Given", "Poses over 30 cm off", "Of those, flagged", "Of the others, not flagged"
-    for label, exam in (("Noise 2", results.kitchen("drifting", 2)), ("No odometry", results.kitchen("no-odometry"))):
-        lost, caught, held = (exam.of("learned-rgbd", x) for x in ("lost_frames", "lost_flagged", "held_flagged"))
+    for label, exam, memory in (
+        ("Noise 2", results.kitchen("drifting", 2), "learned-rgbd"),
+        ("No odometry", results.kitchen("no-odometry"), "learned-rgbd"),
+        ("Mazes with a network's depth and noise 2", results("monocular", noise=2), "learned-rgbd"),
+        ("Intel and Freiburg 079, raw odometry", results("raw-intel", "raw-fr079"), "learned-laser"),
+    ):
+        lost, caught, held = (exam.of(memory, x) for x in ("lost_frames", "lost_flagged", "held_flagged"))
         yield label, show(lost, 0), show(lost * np.nan_to_num(caught), 0), show(held, 2)
 
 
@@ -183,18 +188,31 @@ def second_visit(results: Results) -> Rows:
     yield "Goal", every, "", none, goal("2", 2 - ours("cost"))
 
 
+def _losses(exam: Exam, measure: str, labels: dict[str, str]) -> Rows:
+    for label, name in ({"None": "nothing"} | labels).items():
+        mark = partial(exam.mark, stand_in=name)
+        loss = join("{} [{}, {}]", show(mark("loses"), 2), *(show(mark("interval", end), 2) for end in (min, max)))
+        yield label, show(mark(measure), 2), "" if name == "nothing" else loss
+
+
 def stand_ins(results: Results) -> Rows:
     yield "Stand-in", "Starts found", "Loses"
-    for label, name in (
-        ("None", "nothing"),
-        ("Plain cosines for the place head", "place head: plain cosines"),
-        ("The encoder and the matcher, untrained", "encoder and matcher: untrained"),
-        ("Least squares for the gauge", "gauge: least squares"),
-        ("The keyframe's pose for the gauge", "gauge: the keyframe's pose"),
-    ):
-        mark = partial(results("stand-ins").mark, stand_in=name)
-        loss = join("{} [{}, {}]", show(mark("loses"), 2), *(show(mark("interval", end), 2) for end in (min, max)))
-        yield label, show(mark("found"), 2), "" if name == "nothing" else loss
+    labels = {
+        "Plain cosines for the place head": "place head: plain cosines",
+        "The encoder and the matcher, untrained": "encoder and matcher: untrained",
+        "Least squares for the gauge": "gauge: least squares",
+        "The keyframe's pose for the gauge": "gauge: the keyframe's pose",
+    }
+    yield from _losses(results("stand-ins"), "found", labels)
+
+
+def read_stand_ins(results: Results) -> Rows:
+    yield "Stand-in", "`psnr_revisit`", "Loses"
+    labels = {
+        "A weighted sum of cues for the place head": "place head: a weighted sum",
+        "The nearest angle for the directional history": "directional history: the nearest angle",
+    }
+    yield from _losses(results("read-stand-ins"), "psnr_revisit", labels)
 
 
 def yard(results: Results) -> Rows:
@@ -329,7 +347,7 @@ def summary(results: Results) -> Rows:
         yield label, show(exam.of(memory, name), digits), named(*exam.best(rivals, name), digits)
 
 
-_OF_VIDEO = recall, revisit, uncertainty, tracking, flags, second_visit, stand_ins
+_OF_VIDEO = recall, revisit, uncertainty, tracking, flags, second_visit, stand_ins, read_stand_ins
 TABLES = {table.__name__: table for table in (summary, *_OF_VIDEO, yard, ablations, laser, mazes, open3d, streams)}
 
 

@@ -86,7 +86,7 @@ def test_the_exams_fill_every_table_but_those_of_the_benchmarks(commands, fill, 
         examine(words, 0.5)
     assert "| Generated mazes | 0.5 [0.5, 0.5] | 0.5 [0.5, 0.5] | **27.0** |" in fill()
     left = re.findall(r"^(\w+): .*\n((?:    .*\n)+)", capsys.readouterr().out, re.MULTILINE)
-    assert [name for name, _ in left] == ["tracking", "stand_ins", "open3d", "streams"]
+    assert [name for name, _ in left] == ["tracking", "stand_ins", "read_stand_ins", "open3d", "streams"]
     assert left[0][1].strip() == "No odometry, first visit"  # Open3D's
 
 
