@@ -14,7 +14,7 @@ from vin.modules.constants import constant
 # for each unit of its depth's relative error, and of the change from one step to the next.
 FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
 FIRST_SCALE_SPREAD = 0.01
-_SENSOR_SCALE_SPREAD = 0.02
+SENSOR_SCALE_SPREAD = 0.02
 DRIFTS, HOLDS = 1, -1  # the verdicts on an odometry
 DECISIVE = 10.0  # evidence, either way
 
@@ -72,7 +72,7 @@ class Belief(NamedTuple):
 
     def is_metric(self) -> Tensor:
         """``[B]``: whether the depth is a sensor's. A network's changes its scale from frame to frame."""
-        return self.scale_spread() < _SENSOR_SCALE_SPREAD
+        return self.scale_spread() < SENSOR_SCALE_SPREAD
 
     def drifts(self) -> Tensor:
         return self.verdict == DRIFTS
@@ -93,7 +93,7 @@ class Belief(NamedTuple):
 
 def worth_of_depth(scale_spread: Tensor) -> Tensor:
     """Near 1 for a sensor's depth. A network's errors are smooth, so its matches count for far fewer."""
-    return 1 / (1 + (scale_spread / _SENSOR_SCALE_SPREAD) ** 4)
+    return 1 / (1 + (scale_spread / SENSOR_SCALE_SPREAD) ** 4)
 
 
 def both_blocks(of_turn: Tensor, of_shift: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from vin.geometry import AngularCamera, Camera, PinholeCamera
 from vin.modules.constants import constant
 from vin.modules.surface import median, pixel_angle
-from vin.modules.table import Table, take_rows
+from vin.modules.table import Table, align, take_rows
 
 _SCALARS = 9
 _STEEP = 3.0  # pixel widths of depth, from one pixel to the next
@@ -129,10 +129,10 @@ class Chunk:
         return median(self.nearest.where(self.nearest > 0, torch.nan))
 
     def warped(self, warp: Tensor) -> Chunk:
-        """With the relative error ``warp`` ``[B]``, which no single frame shows, added to the noise."""
+        """With the relative error ``warp`` ``[B]`` or ``[B, L]``, which no single frame shows, added to the noise."""
         depth, noise, rest = self.packed.split([1, 1, self.packed.shape[3] - 2], -1)
         return replace(
-            self, packed=torch.cat([depth, noise.hypot(warp[:, None, None, None] * depth.detach()), rest], -1)
+            self, packed=torch.cat([depth, noise.hypot(align(warp, depth) * depth.detach()), rest], -1)
         )
 
     def scaled(self, factor: Tensor) -> Chunk:

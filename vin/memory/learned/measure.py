@@ -91,7 +91,8 @@ def search_map(reference: Reference, chunk: Chunk, levels: tuple[Level, ...], ex
     starts = expected.pose[:, :, None]
     if not levels:
         starts = rigid.retract(starts, constant(_SLIPS, starts) @ expected.slips)
-    return search(reference, chunk, levels, starts, covariance, _BY_LOOK if levels else _BY_SHAPE)
+    stages = _BY_LOOK if levels else _BY_SHAPE
+    return search(reference, chunk, levels, starts, covariance, stages, worth=worth_of_depth(expected.scale_spread))
 
 
 def measure_poses(

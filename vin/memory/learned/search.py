@@ -73,6 +73,7 @@ def search(
     covariance: Tensor,
     stages: Sequence[Stage],
     of_steps: bool = False,
+    worth: Tensor | None = None,
 ) -> Fit:
     """Fit each frame from each of its ``starts`` ``[B, L, S, 4, 4]``, and keep the best.
 
@@ -80,6 +81,7 @@ def search(
         covariance: ``[B, L, 7, 7]``, of a start's error and of the log scale.
         of_steps: The starts are equals, and the last round's sums are kept as a measurement. Otherwise the first start
             is the odometry's, and yields only to one that is clearly better.
+        worth: ``[B, L]``, of the surfaces beside the appearance; by default 1.
     """
     pose, surfaces = starts, chunk.surfaces().mT.contiguous()[:, :, None]
     moved = last_step = starts.new_zeros(*starts.shape[:3], 7)
@@ -104,7 +106,7 @@ def search(
                 seen = appearance_sums(
                     moved_into(pose, textured), detail[..., 0, :], weight[..., 0, :], levels[stage.level]
                 )
-                sums = sums.beside(seen)
+                sums = (sums if worth is None else sums.times(worth[..., None])).beside(seen)
             hessian, gradient = (sums.products[..., :7, :].to(free) * free[:, None]).split([7, 1], -1)
             step = newton_step((hessian * free).add_(prior), (prior @ moved[..., None]).add_(gradient))
             step = _hastened(step, last_step) if round_ else step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch.nn.functional import pad
 
 from vin.geometry import Camera, PoseTW, rigid
 from vin.memory.learned.associate import thin_out
+from vin.memory.learned.belief import SENSOR_SCALE_SPREAD, worth_of_depth
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.measure import Measurement
 from vin.memory.learned.residuals import pose_equations, whitened
@@ -19,6 +21,7 @@ from vin.memory.learned.search import Reference, Stage, extent, search
 from vin.memory.learned.settings import TrackSettings
 from vin.memory.learned.texture import Level, has_brightness, point_counts, pyramid, textured_points
 from vin.modules.constants import constant
+from vin.modules.surface import median
 from vin.modules.table import Table, take_rows
 
 _AT_ONCE, _SURFACE_POINTS = 16, 400  # frames in a batch, and points of each
@@ -30,6 +33,8 @@ _WIDE = (Stage(0.2, 3, 5, 100, keep=4), Stage(0.05, 2, 5, 200, keep=1), *_NEAR[2
 _DOUBTED = {True: (0.55, 0.1), False: (0.7, 0.0)}
 _POOR = 0.58  # a score, under which the turns are tried about the step before too
 _SAME_START, _HABIT = 0.2, 0.01  # metres; and the score that a step like the last one may lack
+_RECENT = 7  # steps, by whose scales a network's depth is told from a sensor's
+_WARP = 0.5  # of the spread of such a depth's scale
 
 # A hand turns faster than a descent can follow. A single row can only have moved within its plane.
 _TURNS = (-0.36, -0.18, 0, 0.18, 0.36)
@@ -43,18 +48,19 @@ class _Pairs(NamedTuple):
     before: Tensor  # as `_as_reference` packs it
     chunk: Chunk
     levels: tuple[Level, ...]
+    scale_spread: Tensor  # [B, L]; 0 for a sensor's depth
 
     def align(self, starts: Tensor, stages: Sequence[Stage]) -> Tensor:
         """A packed `Measurement`, from ``starts`` ``[B, L, S, 4, 4]``."""
         counts = [5 * count for count in point_counts(self.levels)]
         surface, *texture = self.before.split([self.before.shape[2] - sum(counts), *counts], -1)
         reference = Reference(surface.unflatten(2, (8, -1)), tuple(x.unflatten(2, (5, -1)) for x in texture))
-        spreads = constant(_SPREADS, starts)
-        covariance = spreads.square().diag().expand(*starts.shape[:2], 7, 7)
-        fit = search(reference, self.chunk, self.levels, starts, covariance, stages, of_steps=True)
-        equations, _ = pose_equations(fit.sums.if_right(fit.score), self.chunk.camera, fit.scale, 2 * spreads[6])
+        spreads = constant(_SPREADS, starts).maximum(pad(self.scale_spread[..., None], (6, 0)))
+        chunk, worth = self.chunk.warped(_WARP * self.scale_spread), worth_of_depth(self.scale_spread)
+        fit = search(reference, chunk, self.levels, starts, spreads.square().diag_embed(), stages, True, worth)
+        equations, _ = pose_equations(fit.sums.if_right(fit.score), chunk.camera, fit.scale, 2 * spreads[..., 6])
         made, zero = (reference.surface[:, :, 7].mean(-1) > 0.1).to(fit.scale), torch.zeros_like(fit.scale)
-        judged = made, fit.sums.agreed, fit.score, fit.scale, *[zero] * 4
+        judged = made, fit.sums.agreed, fit.score, fit.scale, zero, zero, self.scale_spread, zero
         return Measurement(fit.pose, whitened(equations).to(zero), *judged).packed()
 
     def retry(self, measured: Tensor, which: Tensor, starts: Tensor, stages: Sequence[Stage], lead: float) -> Tensor:
@@ -64,7 +70,8 @@ class _Pairs(NamedTuple):
             return measured
         index = item, frame = which.nonzero()[:, :, None].unbind(1)
         levels = tuple(Level(x.images[index], x.camera[index], x.noise[index]) for x in self.levels)
-        again = _Pairs(self.before[index], self.chunk[item, frame], levels).align(starts[index], stages)
+        chosen = _Pairs(self.before[index], self.chunk[item, frame], levels, self.scale_spread[index])
+        again = chosen.align(starts[index], stages)
         is_better = Measurement.of(again).support > Measurement.of(measured[index]).support + lead
         return measured.index_put(index, again.where(is_better[..., None], measured[index]))
 
@@ -102,23 +109,28 @@ def _measure_batch(
     chunk = Chunk.of(rows, camera, settings.measured_at)
     levels = pyramid(rows, chunk.camera, settings.is_colour)
     own, reported = _as_reference(chunk, levels), PoseTW(rows["odometry"]).where(rows.mask).matrix().double()
-    previous = pad(torch.zeros_like(own[:, 0]), (0, 6)) if previous is None else previous
+    previous, widths = own[:, 0, :0] if previous is None else previous, [own.shape[2], 6, _RECENT - 1]
+    last_frame, last_step, scales = pad(previous, (0, sum(widths) - previous.shape[1])).split(widths, 1)
     latest = pad(torch.arange(1, rows.rows + 1, device=own.device) * rows.mask, (1, 0)).cummax(1).values
 
     def carried(first: Tensor, rest: Tensor) -> Tensor:
         """``[B, 1 + L]``: before the batch and after each frame, across masked ones."""
         return take_rows(torch.cat([first[:, None], rest], 1), latest)
 
-    references, poses = carried(previous[:, :-6], own), carried(last, reported)
+    references, poses = carried(last_frame, own), carried(last, reported)
     starts = (rigid.invert(poses[:, :-1]) @ poses[:, 1:] if has_odometry else reported).to(own)[:, :, None]
-    pairs, (least, lead) = _Pairs(references[:, :-1], chunk, levels), _DOUBTED[has_odometry]
+    pairs, (least, lead) = _Pairs(references[:, :-1], chunk, levels, torch.zeros_like(own[..., 0])), _DOUBTED[has_odometry]
     measured = pairs.align(starts, _NEAR)
+    if levels:
+        spread, scales = _scale_spreads(scales, Measurement.of(measured).scale.to(own), rows.mask)
+        pairs = pairs._replace(scale_spread=spread)
+        measured = pairs.retry(measured, spread > 0, starts, _NEAR, -math.inf)
     turns = constant(_PICTURE_STARTS if camera.height > 1 else _ROW_STARTS, own)
     measured = pairs.retry(
         measured, Measurement.of(measured).support < least, rigid.retract(starts, turns), _WIDE, lead
     )
-    steps = carried(previous[:, -6:], rigid.to_vector(Measurement.of(measured).pose).to(own))
-    previous = torch.cat([references[:, -1], steps[:, -1]], -1)
+    steps = carried(last_step, rigid.to_vector(Measurement.of(measured).pose).to(own))
+    previous = torch.cat([references[:, -1], steps[:, -1], scales], -1)
     if has_odometry:
         return measured, poses[:, 1:], previous
     # The constant-velocity start is the step before as found so far, so that no pair waits for another.
@@ -130,6 +142,18 @@ def _measure_batch(
         rigid.chain(last, Measurement.of(measured).pose.where(rows.mask[..., None, None], reported)),
         previous,
     )
+
+
+def _scale_spreads(earlier: Tensor, scales: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """For each step ``[B, L]``, the spread of the recent ones' ``scales`` if it is a network's; and the next ``earlier``.
+
+    A network's smooth errors mislead the surfaces, but hardly the appearance over so short a step.
+    """
+    sizes = torch.cat([earlier, scales.abs().take_along_dim(mask.argsort(dim=1, descending=True, stable=True), 1)], 1)
+    windows, count = sizes.unfold(1, _RECENT, 1), mask.cumsum(1)
+    spread = median(windows.where(windows > 0, torch.nan)).gather(1, (count - 1).clamp_min(0))
+    latest = count[:, -1:] + torch.arange(_RECENT - 1, device=mask.device)
+    return spread * (spread > SENSOR_SCALE_SPREAD), sizes.gather(1, latest)
 
 
 def _as_reference(chunk: Chunk, levels: tuple[Level, ...]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import PoseTW, rigid
-from vin.memory.learned.belief import DRIFTS, Belief, worth_of_depth
+from vin.memory.learned.belief import DRIFTS, Belief
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.doubt import is_right
 from vin.memory.learned.drift import weigh_drift
@@ -71,12 +71,9 @@ class Tracker(nn.Module):
         momentum = constant_velocity(prior, frames, belief, axes) if smooth else None
         is_followed = are_measured(rows, self.settings, has_odometry)
         to_previous = Measurement.of(rows["to_previous"] * frames[..., None])
-        of_steps = (
-            to_previous.about(prior.steps) * worth_of_depth(belief.scale_spread())[:, None, None, None]
-            if is_followed
-            else None
-        )
-        rows = self._measured(committed, chunk, rows, _expectation(prior, of_steps, path[:, 0], belief), continues)
+        of_steps = to_previous.about(prior.steps) if is_followed else None
+        expected = _expectation(prior, of_steps, path[:, 0], belief, to_previous.grain)
+        rows = self._measured(committed, chunk, rows, expected, continues)
         to_map = Measurement.of(rows["to_map"] * frames[..., None])
 
         seeing = frames & ((chunk.nearest > 0).to(dtype).mean(-1) > 0.1)
@@ -138,7 +135,7 @@ class Tracker(nn.Module):
 
 
 @torch.no_grad()
-def _expectation(prior: Prior, of_steps: Tensor | None, start: Tensor, belief: Belief) -> Expectation:
+def _expectation(prior: Prior, of_steps: Tensor | None, start: Tensor, belief: Belief, scale_spread: Tensor) -> Expectation:
     """Where the odometry and the steps that were measured put each frame."""
     poses = prior.poses
     if of_steps is not None:
@@ -148,5 +145,5 @@ def _expectation(prior: Prior, of_steps: Tensor | None, start: Tensor, belief: B
         poses = rigid.chain(start, rigid.retract(prior.steps, errors[..., 0]))
     travel = (poses[..., None, :3, 3] - start[:, None, None, :3, 3]) @ poses[..., :3, :3]
     slips = torch.cat([pad(belief.axis[:, None, None].expand_as(travel), (0, 3)), pad(travel, (3, 0))], 2)
-    spread = belief.scale_spread()[:, None].expand(poses.shape[:2])
+    spread = belief.scale_spread()[:, None].maximum(scale_spread)
     return Expectation(poses, prior.on_poses @ prior.on_poses.mT, spread, slips, prior.steps)
