@@ -131,9 +131,7 @@ class Chunk:
     def warped(self, warp: Tensor) -> Chunk:
         """With the relative error ``warp`` ``[B]`` or ``[B, L]``, which no single frame shows, added to the noise."""
         depth, noise, rest = self.packed.split([1, 1, self.packed.shape[3] - 2], -1)
-        return replace(
-            self, packed=torch.cat([depth, noise.hypot(align(warp, depth) * depth.detach()), rest], -1)
-        )
+        return replace(self, packed=torch.cat([depth, noise.hypot(align(warp, depth) * depth.detach()), rest], -1))
 
     def scaled(self, factor: Tensor) -> Chunk:
         """With the depth multiplied by a ``factor`` for each frame, ``[B, L, 1]``, or for each pixel."""

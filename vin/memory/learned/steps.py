@@ -119,7 +119,10 @@ def _measure_batch(
 
     references, poses = carried(last_frame, own), carried(last, reported)
     starts = (rigid.invert(poses[:, :-1]) @ poses[:, 1:] if has_odometry else reported).to(own)[:, :, None]
-    pairs, (least, lead) = _Pairs(references[:, :-1], chunk, levels, torch.zeros_like(own[..., 0])), _DOUBTED[has_odometry]
+    pairs, (least, lead) = (
+        _Pairs(references[:, :-1], chunk, levels, torch.zeros_like(own[..., 0])),
+        _DOUBTED[has_odometry],
+    )
     measured = pairs.align(starts, _NEAR)
     if levels:
         spread, scales = _scale_spreads(scales, Measurement.of(measured).scale.to(own), rows.mask)
@@ -145,7 +148,7 @@ def _measure_batch(
 
 
 def _scale_spreads(earlier: Tensor, scales: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """For each step ``[B, L]``, the spread of the recent ones' ``scales`` if it is a network's; and the next ``earlier``.
+    """For each step ``[B, L]``, the spread of the recent ``scales`` if it is a network's; and the next ``earlier``.
 
     A network's smooth errors mislead the surfaces, but hardly the appearance over so short a step.
     """

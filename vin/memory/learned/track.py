@@ -135,7 +135,9 @@ class Tracker(nn.Module):
 
 
 @torch.no_grad()
-def _expectation(prior: Prior, of_steps: Tensor | None, start: Tensor, belief: Belief, scale_spread: Tensor) -> Expectation:
+def _expectation(
+    prior: Prior, of_steps: Tensor | None, start: Tensor, belief: Belief, scale_spread: Tensor
+) -> Expectation:
     """Where the odometry and the steps that were measured put each frame."""
     poses = prior.poses
     if of_steps is not None:
