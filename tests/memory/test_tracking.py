@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from vin.data.drift import add_drift
+from vin.data.drift import add_drift, add_monocular_depth
 from vin.data.recordings import open_recording
 from vin.data.worlds import PictureWalk, fresh_rooms
 from vin.errors import InputError
@@ -174,6 +174,19 @@ def test_a_network_s_depth_tells_drift_from_good_poses(noise, moves):
     walk = fresh_rooms(1, 0, PictureWalk(72, 48, 48, monocular=True), stream="validation")
     frames = add_drift(walk, noise).frames()
     assert (error(track(frames).poses, frames).max() > 1e-3) == moves
+
+
+def test_a_network_s_depth_leaves_a_real_camera_s_good_poses_as_they_are(recording):
+    frames = add_monocular_depth(open_recording(recording("rgbd_dataset_freiburg3_cabinet")).read(slice(58))).frames()
+    assert error(track(frames).poses, frames).max() < 1e-3
+
+
+@torch.no_grad()
+def test_a_network_s_depth_is_noticed_alike_in_any_split():
+    walk = fresh_rooms(1, 0, PictureWalk(24, 48, 48, monocular=True), stream="validation")
+    frames, memory = walk.frames().replace(odom_from_camera=None), load_memory("learned-rgbd").double()
+    rest = memory(frames[:, 5:], state=memory.observe(memory.observe(None, frames[:, :3]), frames[:, 3:5]))
+    torch.testing.assert_close(rest.poses.tensor(), memory(frames).poses[:, 5:].tensor(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("world", "closes"), [(0, True), (2, False)])
