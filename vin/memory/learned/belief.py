@@ -15,6 +15,7 @@ from vin.modules.constants import constant
 FIRST_SPREADS = ((0.05, 0.12), (0.2, 0.6), (0.1, 0.1))
 FIRST_SCALE_SPREAD = 0.01
 SENSOR_SCALE_SPREAD = 0.02
+_OF_APPEARANCE = 0.15  # the share of a fit's worth that outlasts a network's depth
 DRIFTS, HOLDS = 1, -1  # the verdicts on an odometry
 DECISIVE = 10.0  # evidence, either way
 
@@ -73,6 +74,10 @@ class Belief(NamedTuple):
     def is_metric(self) -> Tensor:
         """``[B]``: whether the depth is a sensor's. A network's changes its scale from frame to frame."""
         return self.scale_spread() < SENSOR_SCALE_SPREAD
+
+    def worth_of_fits(self) -> Tensor:
+        """``[B]``, beside the odometry. A network's depth leaves them only what the appearance holds."""
+        return worth_of_depth(self.scale_spread()).clamp_min(_OF_APPEARANCE)
 
     def drifts(self) -> Tensor:
         return self.verdict == DRIFTS

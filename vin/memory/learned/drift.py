@@ -93,5 +93,5 @@ def _tolerance(belief: Belief, covariance: Tensor, leeway: Tensor) -> Tensor:
     share = warp / (warp + _SMOOTH**2)
     share, (ideal, real) = (share[:, None] * leeway.square())[..., None], constant((_IDEAL, _REAL), warp).square()
     # A fit to a network's depth claims little already.
-    understated = (share * worth_of_depth(belief.scale_spread())[:, None, None])[..., None]
+    understated = (share * belief.worth_of_fits()[:, None, None])[..., None]
     return covariance * (_OF_FITS[0] + _OF_FITS[1] * understated) + ideal.addcmul(real, share).diag_embed()

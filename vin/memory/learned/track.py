@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vin.geometry import PoseTW, rigid
-from vin.memory.learned.belief import DRIFTS, Belief, worth_of_depth
+from vin.memory.learned.belief import DRIFTS, Belief
 from vin.memory.learned.chunk import Chunk
 from vin.memory.learned.doubt import is_right
 from vin.memory.learned.drift import weigh_drift
@@ -27,8 +27,6 @@ from vin.memory.learned.texture import has_brightness, pyramid
 from vin.modules.cells import MANY_CELLS, measured_cells
 from vin.modules.constants import constant
 from vin.modules.table import Table
-
-_OF_APPEARANCE = 0.1  # the worth of a step on a network's depth, whose errors move all of its pixels alike
 
 
 class Track(NamedTuple):
@@ -73,7 +71,7 @@ class Tracker(nn.Module):
         momentum = constant_velocity(prior, frames, belief, axes) if smooth else None
         is_followed = are_measured(rows, self.settings, has_odometry)
         to_previous = Measurement.of(rows["to_previous"] * frames[..., None])
-        worth = worth_of_depth(belief.scale_spread()).clamp_min(_OF_APPEARANCE)[:, None, None, None]
+        worth = belief.worth_of_fits()[:, None, None, None] if has_odometry else 1
         of_steps = to_previous.about(prior.steps) * worth if is_followed else None
         expected = _expectation(prior, of_steps, path[:, 0], belief, to_previous.grain)
         rows = self._measured(committed, chunk, rows, expected, continues)
