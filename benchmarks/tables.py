@@ -80,7 +80,7 @@ class Results:
 
 
 def show(values: Values, digits: int) -> Cell:
-    return None if np.isnan(values).any() else ", ".join(f"{value:.{digits}f}" for value in values)
+    return None if np.isnan(values).any() else ", ".join(f"{value:z.{digits}f}" for value in values)
 
 
 def mean(values: Values, digits: int) -> Cell:
