@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vin.data.worlds import YardWalk, fresh_yards
+from vin.data.worlds import PictureWalk, YardWalk, fresh_rooms, fresh_yards
 from vin.geometry import PoseTW
 from vin.memory import LearnedMemory, MemoryState, load_memory
 
@@ -77,3 +77,17 @@ def test_it_is_a_state_like_any_other(memory, frames, tmp_path):
     view = memory.predict(stream(memory, frames[:, :4])[-1], PoseTW.identity(2, dtype=torch.float64))
     view.depth.sum().backward()
     assert memory.reader.fused.decoder.net.out.weight.grad.any()
+
+
+@pytest.mark.parametrize("has_depth", [True, False])
+@torch.no_grad()
+def test_a_long_call_is_worked_through_in_parts_with_the_same_answers(monkeypatch, has_depth):
+    walk = fresh_rooms(2, 0, PictureWalk(60, 24, 24), stream="validation", dtype=torch.float64)[:, :12]
+    after = torch.arange(2, 9).expand(2, -1)
+    inputs = walk.frames() if has_depth else walk.frames().replace(depth=None), walk.queries(after, after + 1)
+    memory, views = load_memory("learned-rgbd", trust_poses=True).double(), []
+    memory.reader.blend.register_forward_hook(lambda _, __, blended: views.append(len(blended[0])))
+    whole = memory(*inputs).view
+    monkeypatch.setattr("vin.memory.learned.grids._PIXELS_AT_ONCE", 3 * 2 * 24 * 24)
+    torch.testing.assert_close(vars(memory(*inputs).view), vars(whole))
+    assert views == [14, 6, 6, 2]

@@ -10,7 +10,7 @@ from vin.errors import InputError
 from vin.geometry import Camera, PinholeCamera, PoseTW, rigid
 from vin.geometry.solver import full_precision
 from vin.memory.learned.change import thumbnails
-from vin.memory.learned.grids import Size, at_most, resize_depth, size_of, strided, working_size
+from vin.memory.learned.grids import Size, at_most, resize_depth, size_of, spans, strided, working_size
 from vin.memory.learned.measure import MEASUREMENT
 from vin.memory.learned.settings import EncodeSettings
 from vin.memory.records import Frames, check_shape
@@ -111,6 +111,15 @@ class Encoding:
 
         Pixels without ``depth`` take that of ``guess``, or of their surroundings.
         """
+        parts = []
+        for span in spans(depth, (camera.height, camera.width)):
+            sure, guessed = (None if x is None else x[:, span] for x in (confidence, guess))
+            parts.append(self._points(picture[:, span], depth[:, span], sure, camera[:, span], guessed))
+        return parts[0] if len(parts) == 1 else {name: torch.cat([x[name] for x in parts], 1) for name in parts[0]}
+
+    def _points(
+        self, picture: Tensor, depth: Tensor, confidence: Tensor | None, camera: Camera, guess: Tensor | None
+    ) -> dict[str, Tensor]:
         size = camera.height, camera.width
         depth = resize_depth(depth, size)
         with full_precision(depth):

@@ -3,6 +3,7 @@
 import math
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
@@ -11,11 +12,21 @@ from vin.modules.filters import box
 Size: TypeAlias = tuple[int, int]  # height and width
 
 _WHOLE, _HALVED = 6144, 49152  # pixels, up to which geometry is worked out on the picture's grid, or on half of it
+_PIXELS_AT_ONCE = 1 << 17  # on the CPU: temporaries of this size stay in the cache
 _SAME_SURFACE, _FLAT = 0.05, 0.1  # of the depth, and of its slope
 
 
 def size_of(images: Tensor) -> Size:
     return images.shape[-2], images.shape[-1]
+
+
+def spans(images: Tensor, size: Size) -> list[slice]:
+    """The parts of ``images`` ``[B, T, ...]``, along ``T``, to work on in turn on a grid of that ``size``."""
+    if torch.is_grad_enabled():  # autograd would keep every part's temporaries anyway
+        return [slice(None)]
+    budget = _PIXELS_AT_ONCE if images.is_cpu else _PIXELS_AT_ONCE << 7
+    step = max(budget // (len(images) * size[0] * size[1]), 1)
+    return [slice(start, start + step) for start in range(0, max(images.shape[1], 1), step)]
 
 
 def strided(size: Size, stride: int) -> Size:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from vin.geometry import AngularCamera, Camera
@@ -10,7 +11,7 @@ from vin.memory.learned.candidates import cell_candidates, with_keyframes
 from vin.memory.learned.consult import as_context, consult, warp_keyframes
 from vin.memory.learned.cues import describe
 from vin.memory.learned.fused import CellDecoder, Fused, facing, in_view, splat_cells
-from vin.memory.learned.grids import like, resize_depth, size_of
+from vin.memory.learned.grids import Size, like, resize_depth, size_of, spans
 from vin.memory.learned.light import Light
 from vin.memory.learned.ranges import RangeBlender
 from vin.memory.learned.retrieve import CUES, Retriever
@@ -85,7 +86,13 @@ class Reader(SceneDecoder):
             assert self.fused is not None
             view = self.fused(drawn, _wraps(camera))
             return view if self.ranges is None else self.ranges.blend(view, drawn, _wraps(camera))
-        shape, size = drawn["depth"].shape[:2], (camera.height, camera.width)
+        size, parts = (camera.height, camera.width), spans(drawn["depth"], size_of(drawn["visible"]))
+        views = [self._blended({name: x[:, span] for name, x in drawn.items()}, size) for span in parts]
+        return views[0] if len(views) == 1 else views[0].map(lambda *x: torch.cat(x, 1), *views[1:])
+
+    def _blended(self, drawn: dict[str, Tensor], size: Size) -> View:
+        assert self.blend is not None
+        shape = drawn["depth"].shape[:2]
         drawn = {name: x.flatten(0, 1) for name, x in drawn.items()}
         features = drawn.pop("features")
         appearance, uncertainty = self.blend(drawn, drawn["log_prob"])
