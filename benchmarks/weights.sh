@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains each shipped file, and then the time-indexed rivals, which want a GPU. The result of each is its weights.pt.
 #   bash benchmarks/weights.sh RECORDINGS STEADY_RECORDINGS MEMORY_MAZE_FOLDER SUMMER_IMAGES WINTER_IMAGES
-# `vin record memory-maze --split training --episodes 6 --out FOLDER` makes the third.
+# `vin record memory-maze --split training --first 1 --episodes 8 --out FOLDER` makes the third.
 set -euo pipefail
 real=${1:?give real RGB-D recordings, as a folder or a list; docs/results.md names those of learned-rgbd}
 steady=${2:?give those of them whose frames lie close together and have good poses}
